@@ -1,0 +1,4 @@
+_target_: ebm.nets.MLP
+width: null
+depth: null
+members: null # energies that are trained side by side and averaged

@@ -1,0 +1,2 @@
+_target_: ebm.losses.FixedNoise
+sigma: null # chosen on validation rows

@@ -1,0 +1,4 @@
+_target_: ebm.samplers.Ladder
+levels: 24
+moves: 2
+jumps: 10

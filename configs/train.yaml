@@ -1,0 +1,19 @@
+defaults:
+  - _self_
+  - data: spirals
+  - model: mlp
+  - loss: ssm
+  - noise: ladder
+  - trainer: default
+  - experiment: null
+
+# Throughout, null means that the value follows from the data.
+seed: 0
+out: null # the run's folder; by default a new one under runs/
+resume: null # a run's folder, to continue it
+transform: auto # or fine, warp, whiten, standardize, none
+optim:
+  _target_: ebm.training.recipe.Optimization
+  lr: 0.004
+  weight_decay: null
+  batch_size: null

@@ -1,0 +1,7 @@
+# Other arguments of Lightning's Trainer, such as max_time, may be added.
+max_steps: null
+val_check_interval: null # in steps, at most 1000
+log_every_n_steps: 50
+accelerator: auto
+devices: 1
+enable_progress_bar: true

@@ -1,0 +1,28 @@
+"""Deep energy-based models, trained by score matching."""
+
+import importlib
+from typing import Any
+
+# Imported at first use, so that the command line starts quickly and `load` never needs Lightning.
+_NAMES = {
+    "load": "checkpoint",
+    "save": "checkpoint",
+    "Density": "density",
+    "DensityEstimator": "estimators",
+    "OutlierDetector": "estimators",
+    "EBMError": "errors",
+}
+_MODULES = ("baselines", "losses", "nets", "normalizer", "samplers")
+__all__ = [*_NAMES, *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _NAMES:
+        return getattr(importlib.import_module(f"ebm.{_NAMES[name]}"), name)
+    if name in _MODULES:
+        return importlib.import_module(f"ebm.{name}")
+    raise AttributeError(f"module 'ebm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,116 @@
+"""Expectation-maximisation for Gaussian mixtures.
+
+A Gaussian's log-density is linear in the statistics T(x) = (1, x, xxᵀ), and its update needs only
+their weighted sums. So each step of EM is two matrix products over T, whatever the number of
+components. Rows should be standardised, so that the expanded square keeps its precision.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ebm.baselines.mixture import Mixture
+
+CHUNK_ROWS = 2048
+CACHED_VALUES = 2**27
+
+
+class Statistics:
+    """T(x) of fixed weighted rows, for full or diagonal covariances."""
+
+    def __init__(self, x: Tensor, weights: Tensor, diagonal: bool) -> None:
+        self.x, self.weights, self.diagonal = x, weights, diagonal
+        d = x.shape[1]
+        self.pairs = torch.arange(d).expand(2, d) if diagonal else torch.triu_indices(d, d)
+        fits = len(x) * self.pairs.shape[1] <= CACHED_VALUES
+        self._cache = list(self._compute()) if fits else None
+
+    def _compute(self) -> Iterable[Tensor]:
+        for rows in self.x.split(CHUNK_ROWS):
+            columns = rows.T.contiguous()
+            products = columns[self.pairs[0]] * columns[self.pairs[1]]
+            yield torch.cat([torch.ones_like(columns[:1]), columns, products])
+
+    def chunks(self) -> Iterable[tuple[Tensor, Tensor]]:
+        """Pairs of T, shaped (statistics, rows), and the rows' weights."""
+        return zip(self._cache or self._compute(), self.weights.split(CHUNK_ROWS), strict=True)
+
+    def coefficients(self, mixture: Mixture) -> Tensor:
+        """Θ with log p(x, k) = Θₖ · T(x)."""
+        precision = mixture.inverse_factors.mT @ mixture.inverse_factors
+        linear = (precision @ mixture.means[..., None])[..., 0]
+        quadratic = (linear * mixture.means).sum(1) + mixture.dim * math.log(2 * math.pi)
+        i, j = self.pairs
+        products = precision[:, i, j] * torch.where(i == j, -0.5, -1.0)
+        return torch.cat([(mixture.log_scales - quadratic / 2)[:, None], linear, products], 1)
+
+    def maximise(self, sums: Tensor, ridge: float) -> Mixture:
+        d = self.x.shape[1]
+        sums = sums[sums[:, 0] > 1e-10 * sums[:, 0].sum()]
+        moments = sums / sums[:, :1]
+        means = moments[:, 1 : d + 1]
+        i, j = self.pairs
+        covariances = sums.new_zeros(len(sums), d, d)
+        covariances[:, i, j] = covariances[:, j, i] = (
+            moments[:, d + 1 :] - means[:, i] * means[:, j]
+        )
+        covariances += ridge * torch.eye(d, dtype=sums.dtype)
+        return Mixture(sums[:, 0] / sums[:, 0].sum(), means, covariances)
+
+
+def em_step(statistics: Statistics, mixture: Mixture, ridge: float) -> tuple[Mixture, float]:
+    """The next mixture, and the mean log-likelihood of the given one."""
+    coefficients = statistics.coefficients(mixture)
+    sums, total = torch.zeros_like(coefficients), 0.0
+    for features, weights in statistics.chunks():
+        joint = coefficients @ features
+        peak = joint.amax(0)
+        # After the shift float32 is exact enough, and the clamp avoids slow denormals.
+        posterior = joint.sub_(peak).float().clamp_(min=-60).softmax(0)
+        total += float((peak - posterior.amax(0).log()) @ weights)
+        sums.addmm_(posterior.double().mul_(weights), features.T)
+    return statistics.maximise(sums, ridge), total / float(statistics.weights.sum())
+
+
+def initial_mixture(
+    statistics: Statistics, size: int, ridge: float, generator: torch.Generator
+) -> Mixture:
+    """The cells of a few k-means steps from k-means++ seeds."""
+    count = min(len(statistics.x), 100 * size + 2000)
+    subset = torch.randperm(len(statistics.x), generator=generator)[:count]
+    x, weights = statistics.x[subset], statistics.weights[subset] + 1e-300
+    centres, gaps = x[:0], torch.ones_like(weights)
+    for _ in range(size):
+        seed = x[torch.multinomial(weights * (gaps + 1e-12), 1, generator=generator)]
+        distances = (x - seed).square().sum(1)
+        gaps = torch.minimum(gaps, distances) if len(centres) else distances
+        centres = torch.cat([centres, seed])
+
+    def membership(rows: Tensor, row_weights: Tensor) -> Tensor:
+        nearest = torch.addmm(centres.square().sum(1), rows, centres.T, alpha=-2).argmin(1)
+        return torch.nn.functional.one_hot(nearest, size).T * row_weights
+
+    for _ in range(10):
+        cells = membership(x, weights)
+        mass = cells.sum(1, keepdim=True)
+        centres = torch.where(mass > 0, cells @ x / mass, centres)
+    sums = [
+        membership(features[1 : x.shape[1] + 1].T, row_weights) @ features.T
+        for features, row_weights in statistics.chunks()
+    ]
+    return statistics.maximise(torch.stack(sums).sum(0), ridge)
+
+
+def run_em(
+    statistics: Statistics, mixture: Mixture, ridge: float, max_iter: int, tol: float
+) -> tuple[Mixture, float]:
+    """Iterate until the mean log-likelihood gains less than `tol`; return it too."""
+    likelihood = -math.inf
+    for _ in range(max_iter):
+        previous = likelihood
+        mixture, likelihood = em_step(statistics, mixture, ridge)
+        if abs(likelihood - previous) < tol:
+            break
+    return mixture, likelihood

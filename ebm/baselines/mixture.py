@@ -1,0 +1,104 @@
+"""A Gaussian mixture as a distribution: p(x) = Σₖ πₖ N(x; μₖ, Σₖ), in float64."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ebm.tensors import in_chunks, normal_like
+
+CHUNK_VALUES = 2**19
+
+
+@dataclass(frozen=True)
+class Mixture:
+    weights: Tensor  # (K,)
+    means: Tensor  # (K, d)
+    covariances: Tensor  # (K, d, d)
+
+    @property
+    def dim(self) -> int:
+        return self.means.shape[1]
+
+    @cached_property
+    def factors(self) -> Tensor:
+        factors: Tensor = torch.linalg.cholesky(self.covariances)
+        return factors
+
+    @cached_property
+    def inverse_factors(self) -> Tensor:
+        identity = torch.eye(self.dim, dtype=self.means.dtype)
+        inverse: Tensor = torch.linalg.solve_triangular(self.factors, identity, upper=False)
+        return inverse
+
+    @cached_property
+    def log_scales(self) -> Tensor:
+        """log πₖ − ½ log det Σₖ."""
+        return self.weights.log() - self.factors.diagonal(dim1=1, dim2=2).log().sum(1)
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(64, CHUNK_VALUES // max(1, self.means.numel()))
+
+    def standardised(self, x: Tensor) -> Tensor:
+        """Lₖ⁻¹(x − μₖ) for every component: (n, K, d)."""
+        centre = self.weights @ self.means
+        offsets = (self.inverse_factors @ (centre - self.means)[..., None]).flatten()
+        flat = torch.addmm(offsets, x - centre, self.inverse_factors.flatten(0, 1).T)
+        return flat.unflatten(1, self.means.shape)
+
+    def squared_distances(self, x: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(self.standardised(x), dim=2).square()
+
+    def log_joint(self, x: Tensor) -> Tensor:
+        """log p(x, k): (n, K)."""
+        constant = self.log_scales - self.dim / 2 * math.log(2 * math.pi)
+        return constant - in_chunks(self.squared_distances, x, self.chunk_rows) / 2
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return in_chunks(lambda rows: self.log_joint(rows).logsumexp(1), x, self.chunk_rows)
+
+    def sample(self, n: int, generator: torch.Generator, spread: Tensor | None = None) -> Tensor:
+        """`spread` (n, 1) scales each draw's distance from its component's mean."""
+        component = torch.multinomial(self.weights, n, replacement=True, generator=generator)
+        draws = normal_like(self.means.new_empty(n, self.dim), generator)
+        if spread is not None:
+            draws *= spread
+        for k in component.unique().tolist():
+            chosen = component == k
+            draws[chosen] = self.means[k] + draws[chosen] @ self.factors[k].T
+        return draws
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The mean and covariance of the whole mixture."""
+        mean = self.weights @ self.means
+        offsets = self.means - mean
+        spread = self.covariances + offsets[:, :, None] * offsets[:, None]
+        return mean, torch.einsum("k,kij->ij", self.weights, spread)
+
+    def joined(self, other: "Mixture") -> "Mixture":
+        """Half of this and half of the other."""
+        return Mixture(
+            torch.cat([self.weights, other.weights]) / 2,
+            torch.cat([self.means, other.means]),
+            torch.cat([self.covariances, other.covariances]),
+        )
+
+    def mapped(self, matrix: Tensor, shift: Tensor) -> "Mixture":
+        """The law of x @ matrix + shift."""
+        return Mixture(
+            self.weights, self.means @ matrix + shift, matrix.T @ self.covariances @ matrix
+        )
+
+    def split(self, observed: Tensor) -> tuple["Mixture", Tensor, Tensor]:
+        """The marginal of the `observed` coordinates, and each component's law for the others.
+
+        Given x_o, component k has mean μₖ + (x_o − μₖ,ₒ) @ slopes[k] and covariance covariances[k].
+        """
+        known, unknown = self.covariances[:, observed], self.covariances[:, ~observed]
+        marginal = Mixture(self.weights, self.means[:, observed], known[:, :, observed])
+        half = marginal.inverse_factors @ known[:, :, ~observed]
+        slopes = marginal.inverse_factors.mT @ half
+        return marginal, slopes, unknown[:, :, ~observed] - half.mT @ half

@@ -1,0 +1,55 @@
+"""`ebm COMMAND key=value ...`, and the scripts of the same names."""
+
+import importlib
+import logging
+import sys
+
+from ebm.errors import EBMError
+
+COMMANDS = {
+    "train": "fit an energy and compare it with a GMM and a KDE",
+    "sample": "draw rows from a trained model",
+    "evaluate": "write a run's metrics.json and report.html again",
+    "score": "give each row of a file its density, outlier score and p-value",
+    "impute": "fill the empty cells of a file, with intervals",
+    "denoise": "remove Gaussian noise of a stated size from a file",
+}
+USAGE = "\n".join(
+    [
+        "usage: ebm COMMAND [key=value ...]\n",
+        *(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items()),
+        "\n`ebm COMMAND --help` lists a command's settings. For example:",
+        "  ebm train data=table data.path=table.csv out=runs/table",
+        "  ebm sample checkpoint=runs/table n=1000 out=samples.csv",
+    ]
+)
+
+
+def main(command: str | None = None, arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if command is None:
+        if not arguments or arguments[0] in ("-h", "--help"):
+            print(USAGE)
+            return
+        command, *arguments = arguments
+    try:
+        _dispatch(command, arguments)
+    except (EBMError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")
+
+
+def _dispatch(command: str, arguments: list[str]) -> None:
+    if command not in COMMANDS:
+        raise EBMError(f"Unknown command {command!r}; choose from {', '.join(COMMANDS)}.")
+    from ebm.cli import config
+
+    if {"-h", "--help"} & set(arguments):
+        print(f"ebm {command}: {COMMANDS[command]}\n\n{config.help_text(command)}")
+        return
+    logger = logging.getLogger("ebm")
+    logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False
+    logger.setLevel(logging.INFO)
+    for settings in config.jobs(command, arguments):
+        importlib.import_module(f"ebm.cli.{command}").run(settings)

@@ -1,0 +1,83 @@
+"""What score, impute and denoise share: stream a file through a model, keeping every row."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_numeric_dtype, is_string_dtype
+from torch import Tensor
+
+from ebm.cli.config import Settings
+from ebm.cli.opening import open_checkpoint, output_path
+from ebm.data.interpreting import Speller, conform, match
+from ebm.data.reading import Format, read_chunks
+from ebm.data.writing import write_table
+from ebm.density import Density
+from ebm.errors import EBMError
+from ebm.transforms.schema import Schema
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    cells: pd.DataFrame  # as in the file; the result is built on this
+    rows: pd.DataFrame  # the model's columns, as numbers and labels
+    schema: Schema
+    speller: Speller
+
+    def put(self, values: Tensor, where: Tensor) -> None:
+        """Write `values` into the file's own columns, in its own spelling, at the cells `where`."""
+        columns = zip(
+            match(self.cells, self.schema), self.schema.series(values).values(), strict=True
+        )
+        for (name, new), chosen in zip(columns, where.T.numpy(), strict=True):
+            old, fresh = self.cells[name], pd.Series(new, self.cells.index)
+            if is_string_dtype(old):
+                text = fresh.astype("string")
+                comma = is_numeric_dtype(fresh) and self.speller.mark(old) == ","
+                fresh = text.str.replace(".", ",") if comma else text
+            elif is_numeric_dtype(old) and old.dtype != bool:
+                old = old.astype(np.float64)
+            self.cells[name] = old.mask(chosen, fresh)
+
+    def add(self, columns: dict[str, Any]) -> None:
+        if taken := [name for name in columns if name in self.cells]:
+            raise EBMError(f"The input already has a column {taken[0]!r}; rename or remove it.")
+        for name, column in columns.items():
+            self.cells[name] = column
+
+
+def share(settings: Settings, key: str) -> float:
+    value = settings[key]
+    if not isinstance(value, float) or not 0 < value < 1:
+        raise EBMError(f"{key} must lie between 0 and 1, not {value!r}.")
+    return value
+
+
+def stream(
+    settings: Settings, suffix: str, job: Callable[[Density], Callable[[Chunk], None]]
+) -> None:
+    source = Path(settings.required("input", "FILE"))
+    _, stored, density = open_checkpoint(settings)
+    out = output_path(settings, stored, source.with_name(f"{source.stem}-{suffix}.csv"))
+    # Words for an empty cell belong to the data; the rest of the format belongs to each file.
+    missing = stored.get("config", {}).get("data", {}).get("missing", [])
+    form = Format(**settings["data"] | {"missing": [*missing, *settings["data"]["missing"]]})
+    work, count = job(density), 0
+
+    def frames() -> Iterator[pd.DataFrame]:
+        nonlocal count
+        speller = None
+        for cells in read_chunks(source, form):
+            speller = speller or Speller(cells, form)
+            work(Chunk(cells, conform(cells, density.schema, speller), density.schema, speller))
+            count += len(cells)
+            yield cells
+
+    write_table(out, frames())
+    log.info("Wrote %d rows to %s", count, out)

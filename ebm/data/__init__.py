@@ -1,0 +1,1 @@
+"""Toys and tables, turned into training, validation and test rows."""

@@ -1,0 +1,110 @@
+"""Training, validation and test rows, prepared alike for every model."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ebm.baselines.mixture import Mixture
+from ebm.errors import EBMError
+from ebm.tensors import generator_for
+from ebm.transforms.schema import Schema
+
+# Rows repeat by chance, not by copying, if shuffled columns repeat at least this share as often.
+CHANCE_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Rows:
+    values: Tensor  # as recorded, gaps and all
+    x: Tensor  # coordinates: dequantised, with gaps filled
+    weights: Tensor
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def mean(self, per_row: Tensor) -> float:
+        return float(per_row.double() @ self.weights / self.weights.sum())
+
+    def take(self, index: Tensor | slice) -> "Rows":
+        return Rows(self.values[index], self.x[index], self.weights[index])
+
+
+@dataclass(frozen=True)
+class Splits:
+    schema: Schema
+    train: Rows
+    val: Rows
+    test: Rows
+    truth: Mixture | None = None
+    left_out: dict[str, str] = field(default_factory=dict)  # column → why
+    notes: list[str] = field(default_factory=list)
+
+    def fingerprint(self) -> str:
+        """Changes if the data do."""
+        digest = hashlib.sha256()
+        for rows in (self.train, self.val, self.test):
+            digest.update(rows.values.float().nan_to_num().numpy().tobytes())
+        return digest.hexdigest()
+
+    def summary(self) -> str:
+        gaps = self.train.values.isnan().double().mean(0).tolist()
+        described = {
+            column.name: column.describe() + (f", {share:.1%} empty" if share else "")
+            for column, share in zip(self.schema.columns, gaps, strict=True)
+        }
+        described |= {name: f"left out: {why}" for name, why in self.left_out.items()}
+        width = max(map(len, described))
+        counts = (
+            f"{len(self.train)} training, {len(self.val)} validation, {len(self.test)} test rows"
+        )
+        lines = [f"  {name:<{width}}  {text}" for name, text in described.items()]
+        return "\n".join([counts, *lines, *self.notes])
+
+
+def copy_groups(values: Tensor) -> Tensor:
+    """A label for each row, shared by copies of it, unless rows repeat by chance."""
+
+    def label(rows: Tensor) -> Tensor:
+        labels: Tensor = rows.nan_to_num(nan=torch.inf).unique(dim=0, return_inverse=True)[1]
+        return labels
+
+    generator, n = generator_for(0), len(values)
+    labels = label(values)
+    repeats = n - 1 - int(labels.max())
+    if not repeats:
+        return torch.arange(n)
+    shuffled = torch.stack([cells[torch.randperm(n, generator=generator)] for cells in values.T], 1)
+    chance_repeats = n - 1 - int(label(shuffled).max())
+    return torch.arange(n) if chance_repeats >= CHANCE_SHARE * repeats else labels
+
+
+def merge_groups(first: Tensor, second: Tensor) -> Tensor:
+    """Labels under which rows that share either label stay together."""
+    labels = first
+    while True:
+        previous = labels
+        for groups in (second, first):
+            least = torch.full_like(labels, len(labels)).scatter_reduce(0, groups, labels, "amin")
+            labels = least[groups]
+        if torch.equal(labels, previous):
+            return labels
+
+
+def deal(groups: Tensor, sizes: list[int], generator: torch.Generator) -> list[Tensor]:
+    """Row indices for training and then for each held-out size, in whole groups, shuffled."""
+    _, groups, counts = groups.unique(return_inverse=True, return_counts=True)
+    order = torch.randperm(len(counts), generator=generator)
+    part, cursor = torch.zeros_like(counts), 0
+    for number, size in enumerate(sizes, start=1):
+        if size:
+            taken = max(1, int((counts[order[cursor:]].cumsum(0) <= size).sum()))
+            part[order[cursor : cursor + taken]] = number
+            cursor += taken
+    if cursor >= len(counts):
+        raise EBMError(
+            f"The rows fall into only {len(counts)} groups or distinct rows: too few to split."
+        )
+    rows = torch.randperm(len(groups), generator=generator)
+    return [rows[part[groups[rows]] == number] for number in range(len(sizes) + 1)]

@@ -1,0 +1,157 @@
+"""A user's table, split and prepared."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ebm.data.filling import fill_gaps
+from ebm.data.interpreting import MOST_CATEGORIES, Speller, conform, interpret
+from ebm.data.reading import Format, read_table
+from ebm.data.splits import Rows, Splits, copy_groups, deal, merge_groups
+from ebm.errors import EBMError
+from ebm.tensors import generator_for, uniform_like
+from ebm.transforms import recognition
+from ebm.transforms.columns import Column
+from ebm.transforms.schema import Schema, find_columns, label_key
+
+FEWEST_ROWS, MOST_COLUMNS = 5, 1000
+VAL_SHARE, TEST_SHARE, MOST_HELD_OUT = 0.1, 0.1, 20_000
+
+
+def table(
+    path: str | None = None,
+    val_path: str | None = None,
+    test_path: str | None = None,
+    exclude: Sequence[str] = (),
+    group: str | None = None,
+    types: Mapping[str, str] | None = None,
+    seed: int = 0,
+    **form: Any,
+) -> Splits:
+    """Read and split a file. Further keywords are those of `Format`."""
+    if path is None:
+        raise EBMError("data=table needs a file: add data.path=FILE.")
+    how = Format(**form)
+    raw = read_table(path, how)
+
+    def named(wanted: Sequence[str]) -> list[str]:
+        return [raw.columns[j] for j in find_columns(list(map(str, wanted)), list(raw.columns))]
+
+    kinds = dict(zip(named(list(types or {})), (types or {}).values(), strict=True))
+    left_out = dict.fromkeys(named(exclude), "excluded")
+    groups = None
+    if group is not None:
+        (group,) = named([group])
+        left_out[group] = "the group column"
+        labels = Speller(raw[[group]], how).labels(raw[group]).map(label_key, na_action="ignore")
+        codes = torch.tensor(labels.factorize()[0])
+        groups = torch.where(codes < 0, -1 - torch.arange(len(raw)), codes)  # no label: on its own
+    frame, unusable = interpret(raw.drop(columns=list(left_out)), how, kinds)
+
+    def reader(file: str | None) -> Any:
+        if file is None:
+            return None
+        cells = read_table(file, how)
+        return lambda schema: conform(cells, schema, Speller(cells, how))
+
+    splits = split_frame(frame, seed, kinds, groups, val=reader(val_path), test=reader(test_path))
+    return replace(splits, left_out=left_out | unusable | splits.left_out)
+
+
+def split_frame(
+    frame: pd.DataFrame,
+    seed: int,
+    kinds: Mapping[str, str] | None = None,
+    groups: Tensor | None = None,
+    weights: Tensor | None = None,
+    val: Any = None,
+    test: Any = None,
+    test_rows: int | None = None,
+) -> Splits:
+    """Split a frame of floats and labels, and describe its columns from the training rows alone.
+
+    `val` and `test`, if given, take the schema and return a frame that is then used whole.
+    """
+    if not frame.shape[1]:
+        raise EBMError("No column can be modelled: all are empty, identifiers, dates or free text.")
+    if frame.shape[1] > MOST_COLUMNS:
+        raise EBMError(f"The table has {frame.shape[1]} columns; the limit is {MOST_COLUMNS}.")
+    weights = torch.ones(len(frame), dtype=torch.float64) if weights is None else weights
+    usable = frame.notna().any(axis=1).to_numpy() & (weights > 0).numpy()
+    frame, weights, n = frame[usable], weights[usable], int(usable.sum())
+    if n < FEWEST_ROWS:
+        raise EBMError(
+            f"Found {n} sample(s) to learn from; at least {FEWEST_ROWS} rows are needed."
+        )
+    generator = generator_for(seed)
+    labels = copy_groups(
+        torch.tensor(np.stack([c.factorize()[0] for _, c in frame.items()], 1)).double()
+    )
+    notes = []
+    if copies := n - len(labels.unique()):
+        notes.append(f"{copies} rows are copies of others, and stay in one split with them.")
+    if groups is not None:
+        labels = merge_groups(labels, groups[usable].unique(return_inverse=True)[1])
+    sizes = [
+        0 if val else _held_out(n, VAL_SHARE),
+        0 if test else calibration_rows(n, TEST_SHARE) if test_rows is None else test_rows,
+    ]
+    parts = deal(labels, sizes, generator)
+    schema, left_out = _describe(frame.iloc[parts[0].numpy()], kinds or {})
+    values = [schema.values(frame.iloc[part.numpy()]) for part in parts]
+    shares = [weights[part] / weights.mean() for part in parts]
+    for i, given in ((1, val), (2, test)):
+        if given:
+            values[i] = schema.values(given(schema))
+            shares[i] = torch.ones_like(values[i][:, 0])
+    x = [schema.encode(v, uniform_like(v[:, schema.modelled], generator) - 0.5) for v in values]
+    rows = map(Rows, values, fill_gaps(x[0], x[1:], generator), shares)
+    return Splits(schema, next(rows), next(rows), next(rows), left_out=left_out, notes=notes)
+
+
+def _held_out(rows: int, share: float) -> int:
+    """A small table gives up a larger share, since a handful of rows can judge nothing."""
+    return int(min(MOST_HELD_OUT, max(share * rows, min(0.2 * rows, 40), 1)))
+
+
+def calibration_rows(rows: int, share: float) -> int:
+    """One short of a multiple of 20, so that a conformal flag at 5% is exact."""
+    size = _held_out(rows, share)
+    return (size + 10) // 20 * 20 - 1 if rows >= 50 else size
+
+
+def _describe(train: pd.DataFrame, kinds: Mapping[str, str]) -> tuple[Schema, dict[str, str]]:
+    columns, left_out = [], {}
+    for name, series in train.items():
+        if (seen := series.dropna()).empty:
+            left_out[str(name)] = "empty in the training rows"
+        else:
+            columns.append(_describe_column(str(name), seen, kinds.get(str(name))))
+    schema = Schema(recognition.mark_derived(columns, Schema(columns).values(train)))
+    if not schema.modelled:
+        raise EBMError(
+            f"No column varies, so there is no density to fit: {', '.join(schema.names)}."
+        )
+    return schema, left_out
+
+
+def _describe_column(name: str, seen: pd.Series, kind: str | None) -> Column:
+    if seen.dtype == np.float64:
+        values = torch.tensor(seen.to_numpy())
+        if values.abs().max() > 1e150:
+            raise EBMError(f"Column {name!r} holds an infinite value, or one beyond 1e150.")
+        return recognition.numeric(name, values, kind)
+    # Spellings that differ only in case or spacing are one category, under the commonest.
+    spellings: dict[str, Any] = {}
+    for label in seen.value_counts().index.tolist():
+        spellings.setdefault(label_key(label), label)
+    if len(spellings) > MOST_CATEGORIES:
+        raise EBMError(
+            f"Column {name!r} has {len(spellings)} categories; the limit is {MOST_CATEGORIES}."
+        )
+    return recognition.categorical(name, [spellings[key] for key in sorted(spellings)])

@@ -1,0 +1,201 @@
+"""A trained model as users call it: energy, transform and log Z, in the data's own units."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ebm.baselines.gmm import GMM
+from ebm.errors import EBMError, NormalizerError
+from ebm.inference import gaps, modes, outliers
+from ebm.inference.conditional import sample_given
+from ebm.inference.denoise import Denoiser
+from ebm.inference.impute import impute
+from ebm.inference.latent import Latent
+from ebm.normalizer import LogZ, estimate_log_z
+from ebm.samplers.strategies import Ladder, Sampler
+from ebm.tensors import generator_for, in_chunks
+from ebm.transforms.schema import Schema, find_columns
+
+CHUNK_ROWS = 8192
+CELL_POINTS, GAP_DRAWS = 8, 64
+EXPLORERS = 4096
+
+
+@dataclass
+class Density:
+    """p(x) = exp(−E(y(x))) · |det ∂y/∂x| / Z.
+
+    Methods take an array or tensor with the columns in order, or a DataFrame, matched by name.
+    Empty cells are integrated out. For a category or a heaped value, p is a probability.
+    """
+
+    schema: Schema
+    latent: Latent
+    training_rows: int
+    normalizer: LogZ | None = None
+    calibration: Tensor | None = None  # sorted outlier scores of rows that training never used
+
+    @property
+    def columns(self) -> list[str]:
+        return self.schema.names
+
+    @property
+    def log_z(self) -> LogZ:
+        """Estimated at first use for a checkpoint saved in mid-run."""
+        return self.normalizer or self.normalize()
+
+    def normalize(self, seed: int = 0) -> LogZ:
+        latent, samples = self.latent, torch.empty(0)
+        if latent.transform.dim > 2:
+            # The ladder finds mass that the network put where there are no data. Widening the guide
+            # to cover it keeps that mass from going uncounted, which would flatter the likelihood.
+            samples = Ladder(jumps=4).draw(latent.target, EXPLORERS, generator_for(seed))
+            size = max(1, min(24, EXPLORERS // (2 * latent.transform.dim**2)))
+            found = GMM(size, ridge=0.01, restarts=1, tol=3e-3).fit(samples).mixture_
+            self.latent = latent = replace(latent, guide=latent.guide.joined(found))
+        self.normalizer = estimate_log_z(latent.level, samples, latent.guide, seed)
+        return self.normalizer
+
+    def energy(self, x: Any) -> np.ndarray:
+        """−log p(x) up to a constant. It needs no normaliser."""
+        return -in_chunks(self._log_density, self.schema.values(x), CHUNK_ROWS).numpy()
+
+    def log_prob(self, x: Any) -> np.ndarray:
+        """log p of each row, in nats."""
+        if not self.log_z.converged:
+            raise NormalizerError(
+                f"log Z has not converged: {self.log_z.failure}. "
+                "The unnormalised energy and samples are still available."
+            )
+        return -self.energy(x) - self.log_z.value
+
+    def _log_density(self, values: Tensor) -> Tensor:
+        schema, cells = self.schema, values[:, self.schema.modelled]
+        # Categories and atoms are cells of the axis: their probability is an average over the cell.
+        pairs = zip(schema.axes, cells.T, strict=True)
+        in_cell = torch.stack([c.at_atom(v) | bool(c.levels) for c, v in pairs], 1)
+        wide, result = in_cell.any(1), values.new_empty(len(values))
+        result[~wide] = gaps.marginal_log_density(
+            self.latent, schema.encode(values[~wide]), GAP_DRAWS
+        )
+        if wide.any():
+            points = gaps.sobol(CELL_POINTS, cells.shape[1]) - 0.5
+            x = torch.cat([schema.encode(values[wide], point * in_cell[wide]) for point in points])
+            at_points = gaps.marginal_log_density(self.latent, x, GAP_DRAWS).view(CELL_POINTS, -1)
+            result[wide] = at_points.logsumexp(0) - math.log(CELL_POINTS)
+        # What training never met is given the chance of one more row, by the rule of succession.
+        novelty = schema.unseen(values).sum(1) * math.log(self.training_rows + 2)
+        return result + schema.log_stretch(values) - novelty
+
+    def sample(
+        self,
+        n: int = 1,
+        seed: int | None = None,
+        given: Mapping[str, Any] | None = None,
+        sampler: Sampler | None = None,
+    ) -> Any:
+        """An array (n, columns), or a DataFrame if a column holds text. `given` fixes columns."""
+        return self.schema.array(self.sample_values(n, seed, given, sampler))
+
+    def sample_values(
+        self,
+        n: int,
+        seed: int | None = None,
+        given: Mapping[str, Any] | None = None,
+        sampler: Sampler | None = None,
+    ) -> Tensor:
+        if not isinstance(n, int | np.integer) or n < 1:
+            raise EBMError(f"The number of samples must be a positive integer, not {n!r}.")
+        sampler, generator, latent = sampler or Ladder(), generator_for(seed), self.latent
+        if not given:
+            y = sampler.draw(latent.target, int(n), generator)
+            return self.schema.decode(latent.transform.inverse(y))
+        row = self._given_row(given)
+        values = self.schema.decode(
+            sample_given(latent, self.schema.encode(row), n, sampler, generator)
+        )
+        return self.schema.with_derived(torch.where(row.isnan(), values, row))
+
+    def _given_row(self, given: Mapping[str, Any]) -> Tensor:
+        row = np.full((1, len(self.columns)), np.nan, dtype=object)
+        chosen = find_columns(list(given), self.columns)
+        row[0, chosen] = list(given.values())
+        values = self.schema.values(row)
+        for j in chosen:
+            column, value = self.schema.columns[j], float(values[0, j])
+            if column.formula:
+                raise EBMError(
+                    f"{column.name!r} is {column.describe()}; give those columns instead."
+                )
+            if self.schema.unseen(values)[0, j] or not column.low <= value <= column.high:
+                known = ", ".join(map(str, column.levels)) or column.describe()
+                raise EBMError(f"{row[0, j]!r} is not a value of {column.name!r} ({known}).")
+        return values
+
+    def outlier_score(self, x: Any) -> np.ndarray:
+        """Higher is stranger."""
+        return outliers.outlier_scores(self.latent, self.schema, self.schema.values(x)).numpy()
+
+    def p_value(self, x: Any) -> np.ndarray:
+        """For a row like the training data, P(p ≤ α) ≤ α."""
+        return self.p_value_of_scores(self.outlier_score(x))
+
+    def p_value_of_scores(self, scores: np.ndarray) -> np.ndarray:
+        if self.calibration is None:
+            raise EBMError("This model has no calibration rows; use best.ckpt of a finished run.")
+        return outliers.p_values(torch.as_tensor(scores), self.calibration).numpy()
+
+    def calibrate(self, values: Tensor) -> None:
+        self.calibration = outliers.outlier_scores(self.latent, self.schema, values).sort().values
+
+    def blame(self, x: Any) -> np.ndarray:
+        """How much each cell adds to its row's outlier score: (rows, columns)."""
+        return outliers.blame(self.latent, self.schema, self.schema.values(x)).numpy()
+
+    def impute(self, x: Any, coverage: float = 0.9) -> tuple[Any, Any, Any]:
+        """`x` with its gaps filled, and the lower and upper ends of each cell's interval."""
+        filled, lower, upper = impute(self.latent, self.schema, self.schema.values(x), coverage)
+        return self.schema.array(filled), self.schema.array(lower), self.schema.array(upper)
+
+    def denoiser(self, sigma: Any) -> Denoiser:
+        """`sigma` is a number, one number a column, or a mapping from the noisy columns' names."""
+        scales = torch.zeros(len(self.columns), dtype=torch.float64)
+        try:
+            if isinstance(sigma, Mapping):
+                chosen = find_columns(list(sigma), self.columns)
+                scales[chosen] = scales.new_tensor(list(map(float, sigma.values())))
+            else:
+                scales += torch.tensor(np.array(sigma, dtype=np.float64))
+        except (RuntimeError, TypeError) as error:
+            raise EBMError(f"sigma must be a number, or one for each of {self.columns}.") from error
+        if not (scales.isfinite().all() and scales.min() >= 0 and scales.max() > 0):
+            raise EBMError(f"sigma must be positive, not {sigma!r}.")
+        return Denoiser(self.latent, self.schema, scales)
+
+    def denoise(self, x: Any, sigma: Any) -> Any:
+        """The posterior mean of the clean rows, under Gaussian noise in the data's own units."""
+        return self.schema.array(self.denoiser(sigma)(self.schema.values(x)))
+
+    def cluster(self, x: Any, depth: float = 1.0) -> tuple[np.ndarray, Any]:
+        """Each row's cluster and each cluster's mode. Valleys under `depth` nats part nothing."""
+        labels, peaks = modes.cluster(self.latent.level, self._points(x), depth)
+        return labels.numpy(), self.schema.array(
+            self.schema.decode(self.latent.transform.inverse(peaks))
+        )
+
+    @torch.no_grad()
+    def features(self, x: Any) -> np.ndarray:
+        """The network's last hidden layer for each row."""
+        level = self.latent.level
+        hidden = getattr(level.net, "features", None)
+        if hidden is None:
+            raise EBMError(f"{type(level.net).__name__} has no features(x, sigma) method.")
+        return in_chunks(lambda y: hidden(*level.inputs(y)), self._points(x), CHUNK_ROWS).numpy()
+
+    def _points(self, x: Any) -> Tensor:
+        return gaps.central_points(self.latent, self.schema.encode(self.schema.values(x))).float()

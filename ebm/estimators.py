@@ -1,0 +1,151 @@
+"""The scikit-learn face. It trains by the same code and defaults as the command line."""
+
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from ebm.data.interpreting import interpret
+from ebm.data.reading import Format
+from ebm.data.tables import calibration_rows, split_frame
+from ebm.errors import EBMError
+from ebm.losses import LOSSES, NOISES
+from ebm.nets import BUILT_IN
+from ebm.training.problem import Problem
+from ebm.training.recipe import Optimization
+
+CALIBRATION_SHARE = 0.2
+
+
+def _chosen(option: str, value: Any, known: dict[str, Any]) -> Any:
+    if value not in known:
+        raise EBMError(f"Unknown {option} {value!r}; choose from {', '.join(known)}.")
+    return known[value]
+
+
+class _Energy(BaseEstimator):
+    model: Any
+    loss: Any
+    noise: Any
+    transform_kind: str
+    max_steps: int | None
+    optimization: Optimization | None
+    accelerator: str
+    verbose: bool
+    random_state: Any
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _checked(self, X: Any, reset: bool) -> Any:
+        """A float array; or a DataFrame with named columns, which may hold categories."""
+        if isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns):
+            return validate_data(self, X, skip_check_array=True) if reset else X
+        if not reset and any(column.is_text for column in self.density_.schema.columns):
+            return X
+        X = X.detach().cpu() if isinstance(X, torch.Tensor) else X
+        return validate_data(self, X, reset=reset, dtype=np.float64, ensure_all_finite="allow-nan")
+
+    def _rows(self, X: Any) -> Any:
+        check_is_fitted(self)
+        X = self._checked(X, reset=False)
+        if isinstance(X, np.ndarray) and hasattr(self, "feature_names_in_") and X.dtype != object:
+            return pd.DataFrame(X, columns=self.feature_names_in_)
+        return X
+
+    def _fit(self, X: Any, sample_weight: Any, calibration_share: float, effort: float) -> Self:
+        from ebm.training import fit  # Lightning takes seconds to import, and scoring needs none
+
+        X, left_out = self._checked(X, reset=True), {}
+        if isinstance(X, pd.DataFrame):
+            frame, left_out = interpret(X.reset_index(drop=True), Format(), {})
+        else:
+            frame = pd.DataFrame(X, columns=[f"column_{j + 1}" for j in range(X.shape[1])])
+        weights = _check_sample_weight(sample_weight, frame, np.float64, ensure_non_negative=True)
+        seed = self.random_state
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(2**31)
+        self.seed_ = seed = int(seed)
+        held = (
+            calibration_rows(int((weights > 0).sum()), calibration_share)
+            if calibration_share
+            else 0
+        )
+        splits = split_frame(frame, seed, weights=torch.tensor(weights), test_rows=held)
+        if splits.left_out and not isinstance(X, pd.DataFrame):
+            raise EBMError(f"These columns hold no values: {', '.join(splits.left_out)}.")
+        module = fit.build(
+            Problem.prepare(splits, self.transform_kind, seed),
+            _chosen("model", self.model, BUILT_IN) if isinstance(self.model, str) else self.model,
+            {},
+            _chosen("loss", self.loss, LOSSES)() if isinstance(self.loss, str) else self.loss,
+            _chosen("noise", self.noise, NOISES)() if isinstance(self.noise, str) else self.noise,
+            self.optimization or Optimization(),
+            seed,
+            self.max_steps,
+        )
+        fit.run(module, accelerator=self.accelerator, enable_progress_bar=self.verbose)
+        self.density_, self.left_out_ = fit.finish(module), left_out | splits.left_out
+        self.density_.schema = type(splits.schema)(
+            splits.schema.columns, isinstance(X, pd.DataFrame)
+        )
+        return self
+
+
+class DensityEstimator(DensityMixin, _Energy):
+    """A normalised density: a neural energy trained by score matching.
+
+    Parameters
+    ----------
+    model : "mlp", an `nn.Module` (copied, never changed), or a function that builds one
+    loss : "ssm", "exact", "dsm", or an object from `ebm.losses`
+    noise : "ladder", "fixed", "none", or an object from `ebm.losses`
+    transform_kind : "auto", "fine", "warp", "whiten", "standardize" or "none"
+    max_steps, optimization : omitted, they follow from the data
+
+    Attributes
+    ----------
+    density_ : the fitted `ebm.Density`, which also imputes, denoises and clusters
+    left_out_ : the DataFrame columns that were not modelled, each with the reason
+    """
+
+    def __init__(
+        self,
+        model: Any = "mlp",
+        loss: Any = "ssm",
+        noise: Any = "ladder",
+        transform_kind: str = "auto",
+        max_steps: int | None = None,
+        optimization: Optimization | None = None,
+        accelerator: str = "auto",
+        verbose: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.model, self.loss, self.noise, self.transform_kind = model, loss, noise, transform_kind
+        self.max_steps, self.optimization, self.accelerator = max_steps, optimization, accelerator
+        self.verbose, self.random_state = verbose, random_state
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        return self._fit(X, sample_weight, calibration_share=0.0, effort=1.0)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """log p of each row, in nats."""
+        rows = self._rows(X)
+        return self.density_.log_prob(rows)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The mean log-likelihood."""
+        return float(np.average(self.score_samples(X), weights=sample_weight))
+
+    def sample(self, n_samples: int = 1, random_state: Any = None) -> Any:
+        """An array, or a DataFrame if fitted on one. Without a `random_state`, calls differ."""
+        check_is_fitted(self)
+        seed = int(check_random_state(random_state).randint(2**31))
+        schema, values = self.density_.schema, self.density_.sample_values(n_samples, seed)
+        return schema.frame(values) if schema.named else schema.array(values)

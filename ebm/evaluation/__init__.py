@@ -1,0 +1,1 @@
+"""The model beside its baselines: metrics, figures and the report."""

@@ -1,0 +1,110 @@
+"""The metrics in words and table cells, for the terminal and the report alike."""
+
+import math
+from typing import Any
+
+LABELS = {
+    "ebm": "EBM",
+    "gmm": "GMM",
+    "kde": "KDE",
+    "histogram": "Histogram",
+    "gmm_transformed": "GMM on warped columns",
+    "kde_transformed": "KDE on warped columns",
+    "truth": "True density",
+    "test_rows": "Test rows",
+}
+Table = list[list[str]]
+
+
+def number(value: float | None, form: str = ".3f") -> str:
+    return "" if value is None else format(value, form) if math.isfinite(value) else "n/a"
+
+
+def _models(metrics: dict[str, Any]) -> list[str]:
+    return [*metrics["settings"], *["truth"] * ("truth" in metrics["test_log_likelihood"])]
+
+
+def verdict(metrics: dict[str, Any]) -> tuple[str, str]:
+    """One of win, tie, loss and unknown, and a sentence that says so."""
+    if failure := metrics["log_z"]["failure"]:
+        return "unknown", f"No verdict: log Z has not converged ({failure})."
+    baselines = [name for name in metrics["settings"] if name != "ebm"]
+    best = max(baselines, key=lambda name: metrics["test_log_likelihood"][name])
+    lead, error = metrics["ebm_lead"][best], metrics["ebm_lead_stderr"][best]
+    margin = f"{abs(lead):.3f} ± {error:.3f} nats a row"
+    if lead > 2 * error:
+        return (
+            "win",
+            f"The EBM beats every baseline. It leads the best, {LABELS[best]}, by {margin}.",
+        )
+    if lead < -2 * error:
+        return "loss", f"A baseline wins: {LABELS[best]} beats the EBM by {margin}."
+    side = "ahead of" if lead > 0 else "behind"
+    return (
+        "tie",
+        f"Too close to call: the EBM is {margin} {side} the best baseline, {LABELS[best]}.",
+    )
+
+
+def log_z_line(metrics: dict[str, Any]) -> str:
+    log_z = metrics["log_z"]
+    found = log_z["diagnostics"].items()
+    details = "".join(f", {k.replace('_', ' ')} {v:.{0 if v > 99 else 2}f}" for k, v in found)
+    return f"log Z = {log_z['value']:.3f} ± {log_z['stderr']:.3f} ({log_z['method']}{details})"
+
+
+def likelihood_table(metrics: dict[str, Any]) -> Table:
+    def with_error(key: str, name: str, form: str) -> str:
+        if name not in metrics[key]:
+            return ""
+        return f"{number(metrics[key][name], form)} ± {number(metrics[f'{key}_stderr'][name])}"
+
+    rows = [
+        [
+            LABELS[name],
+            with_error("test_log_likelihood", name, ".3f"),
+            with_error("ebm_lead", name, "+.3f"),
+            metrics["settings"].get(name, ""),
+        ]
+        for name in _models(metrics)
+    ]
+    return [["Model", "Test log-likelihood", "EBM's lead (paired)", "Chosen on validation"], *rows]
+
+
+def quality_table(metrics: dict[str, Any]) -> Table:
+    columns = {
+        "kl": ("KL from the truth", ".4f"),
+        "fisher_divergence": ("Fisher divergence", ".3g"),
+        "score_matching_loss": ("Score-matching loss", ".4g"),
+        "mmd": ("MMD²", ".4f"),
+        "classifier_accuracy": ("Classifier accuracy", ".1%"),
+        "nearest_training_row": ("Nearest training row", ".3g"),
+    }
+    columns = {key: column for key, column in columns.items() if key in metrics}
+    rows = [
+        [
+            LABELS[name],
+            *(number(metrics[key].get(name), form) for key, (_, form) in columns.items()),
+        ]
+        for name in [*_models(metrics), "test_rows"]
+    ]
+    return [["Model", *(title for title, _ in columns.values())], *rows]
+
+
+def sampler_table(metrics: dict[str, Any]) -> Table:
+    rows = [
+        [
+            name.capitalize() if name == "langevin" else name.upper(),
+            number(each["acceptance"], ".0%"),
+            f"{number(each['effective_sample_size'], '.0f')} of {each['draws']}",
+            number(each["r_hat"]),
+            "yes" if each["r_hat"] < 1.01 else "no",
+        ]
+        for name, each in metrics["samplers"].items()
+    ]
+    return [["Chains", "Acceptance", "Effective samples", "R-hat", "Mixed"], *rows]
+
+
+def as_text(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

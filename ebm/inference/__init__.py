@@ -1,0 +1,1 @@
+"""What a fitted density can be asked: gaps, noise, modes and outliers."""

@@ -1,0 +1,110 @@
+"""Rows with empty cells: their marginal density, and draws of what is missing."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ebm.baselines.mixture import Mixture
+from ebm.inference.latent import Latent
+from ebm.tensors import normal_like, uniform_like
+
+CHUNK_DRAWS = 2**16
+
+
+class Noise(NamedTuple):
+    """What conditional draws are made from. A row axis of 1 gives every row the same."""
+
+    uniform: Tensor  # (rows, draws), to pick components
+    normal: Tensor  # (rows, draws, d)
+
+    @classmethod
+    def shared(cls, draws: int, d: int) -> "Noise":
+        """A fixed low-discrepancy set, so that a row's result depends on that row alone."""
+        points = sobol(draws, d + 1)[None]
+        return cls(points[..., 0], torch.special.ndtri(points[..., 1:]))
+
+    @classmethod
+    def independent(cls, like: Tensor, generator: torch.Generator) -> "Noise":
+        return cls(uniform_like(like[:, :1], generator), normal_like(like, generator)[:, None])
+
+
+def sobol(n: int, d: int) -> Tensor:
+    engine = torch.quasirandom.SobolEngine(d, scramble=True, seed=0)
+    return engine.draw(n, dtype=torch.float64).clamp(1e-9, 1 - 1e-9)
+
+
+def completions(
+    mixture: Mixture, w: Tensor, noise: Noise
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Fill the NaNs of `w` from the mixture's conditionals, one pattern of gaps at a time.
+
+    Yields row indices, their completions (rows, draws, d), and log q of their observed cells.
+    """
+    gappy = w.isnan().any(1).nonzero()[:, 0]
+    patterns, label, counts = (
+        w[gappy].isnan().unique(dim=0, return_inverse=True, return_counts=True)
+    )
+    groups = gappy[label.argsort(stable=True)].split(counts.tolist())
+    draws = noise.uniform.shape[1]
+    for empty, group in zip(patterns, groups, strict=False):
+        marginal, slopes, covariances = mixture.split(~empty)
+        factors = torch.linalg.cholesky(covariances)
+        size = (
+            CHUNK_DRAWS
+            * 16
+            // max(16 * draws, draws * int(empty.sum()) ** 2, mixture.means.numel())
+        )
+        for rows in group.split(max(1, size)):
+            seen = w[rows][:, ~empty]
+            joint = marginal.log_joint(seen)
+            means = mixture.means[:, None, empty] + (seen - marginal.means[:, None]) @ slopes
+            uniform, normal = (part.expand(len(w), *part.shape[1:])[rows] for part in noise)
+            component = torch.searchsorted(joint.softmax(1).cumsum(1), uniform)
+            component = component.clamp(max=len(means) - 1)
+            spread = (factors[component] * normal[:, :, None, empty]).sum(3)
+            filled = w[rows, None].repeat(1, draws, 1)
+            filled[:, :, empty] = means[component, torch.arange(len(rows))[:, None]] + spread
+            yield rows, filled, joint.logsumexp(1)
+
+
+def fill_once(mixture: Mixture, w: Tensor, generator: torch.Generator) -> Tensor:
+    filled = w.clone()
+    for rows, draws, _ in completions(mixture, w, Noise.independent(w, generator)):
+        filled[rows] = draws[:, 0]
+    return filled
+
+
+def weighted_completions(
+    latent: Latent, w: Tensor, draws: int
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Completions with log importance weights, whose mean is exp(−E) integrated over the gaps."""
+    guide, matrix = latent.column_guide, latent.transform.matrix
+    log_det = matrix.slogdet().logabsdet
+    for rows, filled, log_seen in completions(guide, w, Noise.shared(draws, w.shape[1])):
+        flat = filled.flatten(0, 1)
+        log_ratio = log_det - latent.level(flat @ matrix) - guide.log_prob(flat)
+        yield rows, filled, log_ratio.view(len(rows), draws) + log_seen[:, None]
+
+
+def marginal_log_density(latent: Latent, x: Tensor, draws: int) -> Tensor:
+    """log p(observed cells) + log Z."""
+    complete = ~x.isnan().any(1)
+    result = x.new_empty(len(x))
+    result[complete] = latent.log_density(x[complete])
+    if not complete.all():
+        w, log_slope = latent.transform.columnwise(x)
+        log_slope = log_slope.masked_fill(x.isnan(), 0).sum(1)
+        for rows, _, log_weights in weighted_completions(latent, w, draws):
+            result[rows] = log_weights.logsumexp(1) - math.log(draws) + log_slope[rows]
+    return result
+
+
+def central_points(latent: Latent, x: Tensor) -> Tensor:
+    """y for each row, with any gap at the guide's conditional mean."""
+    w = latent.transform.columnwise(x)[0]
+    for rows, draws, _ in completions(latent.column_guide, w, Noise.shared(32, w.shape[1])):
+        w[rows] = draws.mean(1)
+    return w @ latent.transform.matrix

@@ -1,0 +1,56 @@
+"""The conditional mean and an interval for each empty cell."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ebm.inference.gaps import weighted_completions
+from ebm.inference.latent import Latent
+from ebm.transforms.schema import Schema
+
+DRAWS = 128
+CHUNK_ROWS = 4096
+
+
+class Imputed(NamedTuple):
+    values: Tensor
+    lower: Tensor
+    upper: Tensor
+
+
+def impute(latent: Latent, schema: Schema, values: Tensor, coverage: float) -> Imputed:
+    """Means, or likeliest categories, and central intervals. Observed cells come back untouched."""
+    parts = [_chunk(latent, schema, rows, coverage) for rows in values.split(CHUNK_ROWS)]
+    return Imputed(*(torch.cat(each) for each in zip(*parts, strict=True)))
+
+
+def _chunk(latent: Latent, schema: Schema, values: Tensor, coverage: float) -> Imputed:
+    x = schema.encode(values)
+    estimates = schema.with_derived(values).repeat(3, 1, 1)
+    found = list(weighted_completions(latent, latent.transform.columnwise(x)[0], DRAWS))
+    if found:
+        rows, filled, log_weights = (torch.cat(each) for each in zip(*found, strict=True))
+        draws = latent.transform.columnwise_inverse(filled.flatten(0, 1))
+        draws = schema.decode(draws).unflatten(0, (len(rows), DRAWS))
+        estimates[:, rows] = _summarise(schema, draws, log_weights.softmax(1), coverage)
+    return Imputed(*torch.where(values.isnan(), estimates, values))
+
+
+def _summarise(schema: Schema, draws: Tensor, weights: Tensor, coverage: float) -> Tensor:
+    tails = draws.new_tensor([(1 - coverage) / 2, (1 + coverage) / 2]).repeat(len(draws), 1)
+    summaries = []
+    for column, cells in zip(schema.columns, draws.unbind(2), strict=True):
+        if column.levels:
+            votes = weights.new_zeros(len(cells), len(column.levels))
+            centre = votes.scatter_add_(1, cells.long(), weights).argmax(1).double()
+        else:
+            centre = (cells * weights).sum(1)
+            centre = centre if column.kind == "derived" else column.snap(centre)
+        ordered, order = cells.sort(1)
+        ends = torch.searchsorted(weights.gather(1, order).cumsum(1), tails).clamp(max=DRAWS - 1)
+        lower, upper = ordered.gather(1, ends).T
+        summaries.append(torch.stack([centre, lower.minimum(centre), upper.maximum(centre)]))
+    summary = torch.stack(summaries, 2)
+    summary[0] = schema.with_derived(summary[0])
+    return summary

@@ -1,0 +1,35 @@
+"""The model in the network's coordinates: what every kind of inference starts from."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ebm.baselines.mixture import Mixture
+from ebm.nets.level import Level
+from ebm.samplers.proposal import Proposal
+from ebm.samplers.strategies import Target
+from ebm.transforms.transform import Transform
+
+
+@dataclass(frozen=True)
+class Latent:
+    transform: Transform
+    level: Level
+    guide: Mixture  # close to the density, over y
+    top_sigma: float | None  # the top of the noise ladder, if there was one
+
+    @cached_property
+    def target(self) -> Target:
+        return Target(self.level, Proposal(self.guide), self.top_sigma)
+
+    @cached_property
+    def column_guide(self) -> Mixture:
+        """The guide before the columns are mixed, where a cell of a row is one coordinate."""
+        return self.guide.mapped(self.transform.inverse_matrix, torch.zeros(()))
+
+    def log_density(self, x: Tensor) -> Tensor:
+        """log p(x) + log Z, for complete coordinates."""
+        y, log_det = self.transform.forward(x)
+        return log_det - self.level(y)

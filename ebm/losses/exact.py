@@ -1,0 +1,15 @@
+"""Exact score matching (Hyvärinen 2005)."""
+
+from torch import Tensor
+
+from ebm.derivatives import Derivatives, Energy, axes
+from ebm.losses.objective import Batch, Objective, dot
+
+
+class ExactScoreMatching(Objective):
+    """The mean of ½‖∇E‖² − ΔE, for p ∝ exp(−E). Its cost grows with the dimension."""
+
+    def rows(self, net: Energy, batch: Batch) -> tuple[Tensor, Derivatives]:
+        found = batch.differentiate(net, axes(batch.y))
+        assert found.curvature is not None
+        return dot(found.gradient, found.gradient) / 2 - found.curvature, found

@@ -1,0 +1,66 @@
+"""Refuse, by name, the layers that make score matching silently wrong."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ebm.derivatives import axes, by_autograd, derivatives, energy, has_sweeps
+from ebm.errors import EBMError
+
+NORMS = "Use GroupNorm or RMSNorm."
+ALWAYS_WRONG = {
+    "layer_norm": f"LayerNorm, whose third derivatives torch gets wrong. {NORMS}",
+    "batch_norm": f"BatchNorm, which makes a row's energy depend on other rows. {NORMS}",
+    "instance_norm": f"InstanceNorm, whose higher derivatives are wrong. {NORMS}",
+}
+SMOOTH = "Use SiLU, Softplus or Tanh, or loss=dsm."
+KINKED = {
+    "relu": "ReLU",
+    "relu6": "ReLU6",
+    "leaky_relu": "LeakyReLU",
+    "prelu": "PReLU",
+    "rrelu": "RReLU",
+    "hardtanh": "Hardtanh or ReLU6",
+}
+WRONG_CURVATURE = {
+    **{call: f"{name}, which has no curvature to train. {SMOOTH}" for call, name in KINKED.items()},
+    "mish": f"Mish, whose second derivative overflows at large inputs. {SMOOTH}",
+}
+
+
+class _Calls(TorchFunctionMode):
+    """Records torch calls, which finds `F.relu(x)` as surely as `nn.ReLU`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.names.add(getattr(func, "__name__", "").rstrip("_"))
+        return func(*args, **(kwargs or {}))
+
+
+def check_network(net: nn.Module, x: Tensor, needs_curvature: bool) -> str:
+    """Raise if `net` cannot be trained on rows like `x`; return the derivative path it takes."""
+    name, net = type(net).__name__, copy.deepcopy(net)
+    if not any(parameter.requires_grad for parameter in net.parameters()):
+        raise EBMError(f"{name} has no parameters to train.")
+    sigma = torch.full_like(x[:, 0], 0.5)
+    try:
+        with _Calls() as calls:
+            energy(net, x, sigma)
+    except RuntimeError as error:
+        raise EBMError(f"{name} fails on rows of shape {tuple(x.shape)}: {error}") from error
+    faults = ALWAYS_WRONG | (WRONG_CURVATURE if needs_curvature else {})
+    for call in sorted(calls.names & faults.keys()):
+        raise EBMError(f"{name} uses {faults[call]}")
+    if not has_sweeps(net):
+        return "autograd"
+    net, x, sigma = net.eval().double(), x[:4].double(), sigma[:4].double()
+    with torch.no_grad():
+        pair = [path(net, x, sigma, axes(x)[:2], False)[:3] for path in (derivatives, by_autograd)]
+    if not all(torch.allclose(a, b, atol=1e-6) for a, b in zip(*pair, strict=True)):
+        raise EBMError(f"{name}.sweep disagrees with autograd on its forward.")
+    return "sweeps"

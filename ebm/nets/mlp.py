@@ -1,0 +1,119 @@
+"""The default energy for tables and toys."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ebm.derivatives import Derivatives
+from ebm.errors import EBMError
+from ebm.nets.products import linear
+from ebm.nets.sweeps import EPSILON, Sweeps, Tape, sweep
+
+# σ enters as 2(1 + σ²/k²)^−½ − 1 for these knees k. Each feature is flat in σ near zero, as the
+# energy of a smooth density is, so the network extends sensibly below the levels that it has seen.
+KNEES = (1.0, 0.25, 0.1)
+
+
+class MLP(nn.Module):
+    """E(y, σ) = ½‖u + r(u, σ)‖² + s(u, σ) + ½ε‖u‖², with u = y / √(1 + σ²).
+
+    r and s are the outputs of `depth` SiLU layers with skip connections. They grow at most
+    linearly, so exp(−E) is integrable whatever the weights. A new network is a unit Gaussian, up
+    to ε.
+
+    With several `members`, E is the mean of that many such energies. In training mode, row i goes
+    through member i mod `members` alone, so that one loss trains them all independently.
+    """
+
+    knees: Tensor
+
+    def __init__(self, dim: int, width: int = 128, depth: int = 3, members: int = 1) -> None:
+        super().__init__()
+        self.arguments = {"dim": dim, "width": width, "depth": depth, "members": members}
+        for name, size in self.arguments.items():
+            if not isinstance(size, int) or size < 1:
+                raise EBMError(f"The MLP's {name} must be a positive integer, not {size!r}.")
+        self.dim, self.members = dim, members
+        fan_in = dim + len(KNEES)
+        bound = 1 / math.sqrt(width)
+        self.first = nn.Parameter(torch.randn(members, width, fan_in) / math.sqrt(fan_in))
+        self.first_bias = nn.Parameter(torch.empty(members, 1, width).uniform_(-1, 1))
+        hidden = torch.empty(depth - 1, members, width, width).uniform_(-bound, bound)
+        self.hidden = nn.Parameter(hidden)
+        self.hidden_bias = nn.Parameter(hidden[:, :, :1].clone().uniform_(-bound, bound))
+        # Small rather than zero, so that every parameter has a gradient from the first step.
+        self.last = nn.Parameter(torch.randn(members, dim + 1, width) * bound / 100)
+        # s has no bias: a constant in E would get no gradient.
+        self.last_bias = nn.Parameter(torch.zeros(members, 1, dim))
+        self.register_buffer("knees", torch.tensor(KNEES) ** -2, persistent=False)
+
+    def _layers(self) -> tuple[list[Tensor], list[Tensor]]:
+        weights = [self.first, *self.hidden.unbind(), self.last]
+        return weights, [self.first_bias, *self.hidden_bias.unbind(), self.last_bias]
+
+    def _inputs(self, y: Tensor, sigma: Tensor | float | None) -> tuple[Tensor, Tensor]:
+        """a₀, and the factors (1 + σ²/k²)^−½, of which the first turns y into u."""
+        sigma = torch.as_tensor(0.0 if sigma is None else sigma, dtype=y.dtype, device=y.device)
+        factors = (sigma.square().expand(len(y))[:, None] * self.knees + 1).rsqrt()
+        return torch.cat(
+            [y.reshape(len(y), self.dim) * factors[:, :1], 2 * factors - 1], 1
+        ), factors
+
+    def _dealt(self, rows: int) -> bool:
+        return self.training and self.members > 1 and rows % self.members == 0
+
+    def _deal(self, x: Tensor, dealt: bool) -> Tensor:
+        """(..., rows, n) to (members, ..., rows of a member, n)."""
+        if dealt and x.shape[-2] > 1:
+            return x.unflatten(-2, (-1, self.members)).movedim(-2, 0)
+        return x.expand(self.members, *x.shape)
+
+    def _gather(self, x: Tensor, dealt: bool) -> Tensor:
+        if dealt:
+            return x.transpose(0, 1).flatten(0, 1)
+        return x.squeeze(0) if self.members == 1 else x.mean(0)
+
+    def _trunk(self, a: Tensor) -> Tensor:
+        weights, biases = self._layers()
+        a = nn.functional.silu(linear(a, weights[0], biases[0]))
+        for weight, bias in zip(weights[1:-1], biases[1:-1], strict=True):
+            a = a + nn.functional.silu(linear(a, weight, bias))
+        return a
+
+    def features(self, y: Tensor, sigma: Tensor | float | None = None) -> Tensor:
+        """The last hidden layer of every member: (B, members · width)."""
+        return self._trunk(self._deal(self._inputs(y, sigma)[0], False)).transpose(0, 1).flatten(1)
+
+    def forward(self, y: Tensor, sigma: Tensor | float | None = None) -> Tensor:
+        """(B, *shape) to (B,). `sigma` is a number or (B,); omitted, it is zero."""
+        dealt = self._dealt(len(y))
+        a = self._deal(self._inputs(y, sigma)[0], dealt)
+        u, output = a[..., : self.dim], linear(self._trunk(a), self.last)
+        residual = u + output[..., :-1] + self.last_bias
+        value = (residual.square() + EPSILON * u.square()).sum(2) / 2 + output[..., -1]
+        return self._gather(value, dealt)
+
+    def sweep(
+        self, y: Tensor, sigma: Tensor | None, directions: Tensor | None, level: bool
+    ) -> Derivatives:
+        """What `ebm.derivatives.by_autograd` gives, several times sooner."""
+        dealt = self._dealt(len(y))
+        a, factors = self._inputs(y, sigma)
+        shrink = factors[:, :1]
+        v = None
+        if directions is not None:
+            v = self._deal(directions.reshape(*directions.shape[:2], self.dim), dealt)
+        weights, biases = self._layers()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            parts = Sweeps.apply(self._deal(a, dealt), v, *weights, *biases)
+        else:
+            parts = sweep(self._deal(a, dealt), v, weights, biases, Tape())
+        value, by_input = self._gather(parts[0], dealt), self._gather(parts[1], dealt)
+        curvature = None if v is None else self._gather(parts[2], dealt) * shrink[:, 0].square()
+        slope = None
+        if level:
+            rates = factors.square() - 1  # ∂ log factor / ∂ log σ
+            moves = torch.cat([a[:, : self.dim] * rates[:, :1], 2 * factors * rates], 1)
+            slope = (by_input * moves).sum(1)
+        return Derivatives(value, (by_input[:, : self.dim] * shrink).view_as(y), curvature, slope)

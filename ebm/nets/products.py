@@ -1,0 +1,61 @@
+"""Matrix products for the sweeps, with a leading axis of ensemble members.
+
+torch sends float32 products on the CPU to MKL, which runs at under half of oneDNN's rate on AMD
+processors, so large single products go to oneDNN instead. The choice rests on shapes and processor
+features, never on timing, so that a seed repeats.
+"""
+
+import torch
+from torch import Tensor
+
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
+    torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+)
+# Multiplications a member below which oneDNN's cost per call outweighs its rate.
+SMALLEST_PRODUCT = 2**21
+SMALLEST_OUTER_SUM = 2**24
+
+
+def _suits_onednn(x: Tensor, columns: int, smallest: int) -> bool:
+    """oneDNN's operators record no gradient, so they serve only where none is wanted."""
+    return (
+        HAS_ONEDNN
+        and not torch.is_grad_enabled()
+        and len(x) == 1
+        and x.numel() * columns >= smallest
+        and x.is_cpu
+        and x.dtype == torch.float32
+    )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x Wᵀ + b, for x (M, ..., in), W (M, out, in) and b (M, 1, out)."""
+    if _suits_onednn(x, weight.shape[1], SMALLEST_PRODUCT):
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+            x, weight[0], None if bias is None else bias[0, 0], "none", [], ""
+        )
+        return product
+    if bias is not None:
+        return torch.baddbmm(bias, x, weight.mT)
+    if x.ndim == 3:
+        return torch.bmm(x, weight.mT)
+    return torch.bmm(x.flatten(1, -2), weight.mT).view(*x.shape[:-1], -1)
+
+
+def add_outer_sum(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += Σ left ⊗ right over all middle axes: a share of a weight's gradient."""
+    if _suits_onednn(left, right.shape[-1], SMALLEST_OUTER_SUM):
+        # The weight gradient of a 1×1 convolution is this product, without a transposed copy.
+        images = [t.reshape(1, -1, 1, t.shape[-1]).permute(0, 3, 1, 2) for t in (left, right)]
+        _, product, _ = torch.ops.aten.convolution_backward(
+            *images, total[0, :, :, None, None], None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1,
+            [False, True, False],
+        )  # fmt: skip
+        total += product[:, :, 0, 0]
+    else:
+        total.baddbmm_(left.flatten(1, -2).mT, right.flatten(1, -2))
+
+
+# glibc gives freed memory back to the kernel after every step, and faulting it in again can cost as
+# much as the arithmetic. Once it has seen a block this large freed, it keeps that much at hand.
+torch.empty(31 * 2**20, dtype=torch.uint8)

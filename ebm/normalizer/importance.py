@@ -1,0 +1,66 @@
+"""log Z by importance sampling, with the diagnostics that say when to believe it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ebm.derivatives import Energy
+from ebm.nets.level import CHUNK_ROWS
+from ebm.normalizer.estimate import LogZ
+from ebm.samplers.chains import effective_size
+from ebm.samplers.proposal import Proposal
+from ebm.tensors import in_chunks
+
+ROUND_DRAWS, MOST_ROUNDS = 50_000, 6
+WANTED_STDERR = 0.005
+SMALLEST_EFFECTIVE_SIZE = 2500  # a standard error of 0.02
+
+
+def log_mean_weight(log_weights: Tensor) -> tuple[float, float]:
+    """log of the mean weight, and its standard error by the delta method."""
+    n = len(log_weights)
+    variance = max(1 / effective_size(log_weights) - 1 / n, 1e-12)
+    return float(log_weights.double().logsumexp(0)) - math.log(n), math.sqrt(variance)
+
+
+def pareto_k(log_weights: Tensor) -> float:
+    """Shape of a generalised Pareto law fitted to the largest weights (Zhang and Stephens 2009).
+
+    Weights have 1/k finite moments, so a standard error means little as k passes ½.
+    """
+    size = int(min(len(log_weights) / 5, 3 * math.sqrt(len(log_weights))))
+    top = log_weights.double().topk(size + 1).values.flip(0)
+    top = (top - top[-1]).exp()
+    excess = top[1:] - top[0]
+    if excess[-1] < 1e-3:  # the largest weights are equal: the proposal is the target
+        return 0.0
+    count = 30 + int(math.sqrt(size))
+    grid = 1 - (count / (torch.arange(count, dtype=torch.float64) + 0.5)).sqrt()
+    rates = 1 / excess[-1] + grid / (3 * excess[size // 4].clamp(min=1e-300))
+    shapes = (-rates[:, None] * excess).log1p().mean(1)
+    posterior = (size * ((-rates / shapes).log() - shapes - 1)).softmax(0)
+    return float((-(posterior @ rates) * excess).log1p().mean())
+
+
+def importance_log_weights(energy: Energy, proposal: Proposal, x: Tensor) -> Tensor:
+    return proposal(x).double() - in_chunks(energy, x, CHUNK_ROWS)
+
+
+def by_importance(energy: Energy, proposal: Proposal, generator: torch.Generator) -> LogZ:
+    log_weights = torch.empty(0, dtype=torch.float64)
+    for rounds in range(1, MOST_ROUNDS + 1):
+        fresh = importance_log_weights(energy, proposal, proposal.sample(ROUND_DRAWS, generator))
+        log_weights = torch.cat([log_weights, fresh])
+        (value, stderr), size = log_mean_weight(log_weights), effective_size(log_weights)
+        hopeless = not size * MOST_ROUNDS / rounds > SMALLEST_EFFECTIVE_SIZE / 10
+        if stderr < WANTED_STDERR or hopeless:
+            break
+    k, limit = pareto_k(log_weights), min(1 - 1 / math.log10(len(log_weights)), 0.7)
+    failure = None
+    if not size >= SMALLEST_EFFECTIVE_SIZE:
+        failure = f"{len(log_weights)} importance draws were worth only {size:.0f}"
+    elif not k < limit:
+        failure = f"the importance weights are heavy-tailed (Pareto k = {k:.2f})"
+    diagnostics = {"draws": len(log_weights), "effective_size": size, "pareto_k": k}
+    return LogZ(value, stderr, "importance", failure, diagnostics)

@@ -1,0 +1,19 @@
+"""Markov transitions for any energy, the loop that runs them, and whole samplers."""
+
+from ebm.samplers.chains import run_chains
+from ebm.samplers.diagnostics import effective_sample_size, r_hat
+from ebm.samplers.hmc import HMC
+from ebm.samplers.langevin import Langevin
+from ebm.samplers.mala import MALA
+from ebm.samplers.strategies import Ladder, Markov
+
+__all__ = [
+    "HMC",
+    "MALA",
+    "Ladder",
+    "Langevin",
+    "Markov",
+    "effective_sample_size",
+    "r_hat",
+    "run_chains",
+]

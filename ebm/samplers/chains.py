@@ -1,0 +1,98 @@
+"""The loop that runs any transition on many chains and tunes its step."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ebm.derivatives import Energy
+from ebm.samplers.state import Kernel, State
+from ebm.tensors import generator_for, uniform_like
+
+# Each chain's step is shortened by a random factor of up to e², afresh at every transition, so that
+# narrow regions are entered and left and trajectories are never periodic.
+JITTER = 2.0
+
+
+class Mover:
+    """A kernel with its step size."""
+
+    def __init__(self, kernel: Kernel, generator: torch.Generator, size: float = 0.5) -> None:
+        self.kernel, self.generator, self.size = kernel, generator, size
+        self.acceptance = math.nan
+
+    def move(self, energy: Energy, state: State, gain: float = 0.0) -> State:
+        """One transition. A positive `gain` then moves the step toward the target acceptance."""
+        jitter = (-JITTER * uniform_like(state.value, self.generator).square()).exp()
+        state, accepted = self.kernel.step(
+            energy, state, self.size * jitter[:, None], self.generator
+        )
+        self.acceptance, target = float(accepted.mean()), self.kernel.target_acceptance
+        error = (self.acceptance - target) / (1 - target)
+        self.size *= math.exp(gain * max(error, -1.0))
+        return state
+
+
+class Chains(NamedTuple):
+    draws: Tensor  # (draws, chains, d)
+    acceptance: float
+    step_size: float
+
+
+@torch.no_grad()
+def run_chains(
+    energy: Energy,
+    start: Tensor,
+    kernel: Kernel,
+    warmup: int = 200,
+    draws: int = 1,
+    seed: int | None = None,
+    thin: int = 1,
+) -> Chains:
+    """Run one chain from each row of `start`. The step is tuned in warm-up and then held fixed."""
+    mover, state = Mover(kernel, generator_for(seed, start.device)), State.at(energy, start)
+    for step in range(warmup):
+        state = mover.move(energy, state, gain=min(1.0, 3 / math.sqrt(step + 1)) / 2)
+    kept, accepted = [], 0.0
+    for _ in range(draws):
+        for _ in range(thin):
+            state = mover.move(energy, state)
+            accepted += mover.acceptance / (draws * thin)
+        kept.append(state.x)
+    return Chains(torch.stack(kept), accepted, mover.size)
+
+
+def effective_size(log_weights: Tensor) -> float:
+    """How many unweighted draws the weighted ones are worth: (Σw)² / Σw²."""
+    return float(1 / log_weights.double().softmax(0).square().sum())
+
+
+def resample(log_weights: Tensor, n: int, generator: torch.Generator) -> Tensor:
+    """Indices of n draws by systematic resampling, in random order."""
+    cumulative = log_weights.double().softmax(0).cumsum(0)
+    order = torch.randperm(n, generator=generator, device=cumulative.device)
+    points = (order + uniform_like(cumulative[0], generator)) / n
+    return torch.searchsorted(cumulative, points).clamp(max=len(cumulative) - 1)
+
+
+def anneal(
+    path: Iterable[Energy], x: Tensor, mover: Mover, moves: int, resampling: bool
+) -> tuple[State, Tensor]:
+    """Carry draws from the first energy of `path` to its last; return them with their log weights.
+
+    Without resampling, the mean weight estimates Z_last / Z_first.
+    """
+    first, *rest = path
+    state = State.at(first, x)
+    log_weights = torch.zeros_like(state.value, dtype=torch.float64)
+    for energy in rest:
+        previous, state = state.value, State.at(energy, state.x)
+        log_weights += (previous - state.value).nan_to_num(nan=-math.inf, neginf=-math.inf)
+        if resampling and effective_size(log_weights) < 0.6 * len(x):
+            state = state.take(resample(log_weights, len(x), mover.generator))
+            log_weights.zero_()
+        for _ in range(moves):
+            state = mover.move(energy, state, gain=0.3)
+    return state, log_weights

@@ -1,0 +1,79 @@
+"""A tractable stand-in for a density: where chains start and importance draws come from."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ebm.baselines.mixture import Mixture
+from ebm.derivatives import Derivatives, Energy, derivatives
+from ebm.tensors import in_chunks, normal_like, uniform_like
+
+HEAVY_SHARE, FREEDOM = 0.3, 4
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A Gaussian mixture in which part of each component is a Student t of the same centre and shape.
+
+    The t outlasts any Gaussian tail of the target, which keeps importance weights bounded. Called,
+    it gives its normalised energy −log q.
+    """
+
+    mixture: Mixture
+
+    def _terms(self, squared: Tensor) -> tuple[Tensor, Tensor]:
+        """log q(x, k) from the Gaussian and the t, given squared Mahalanobis distances."""
+        d, scales = self.mixture.dim, self.mixture.log_scales
+        light = math.log(1 - HEAVY_SHARE) - d / 2 * math.log(2 * math.pi)
+        heavy = math.log(HEAVY_SHARE) - d / 2 * math.log(FREEDOM * math.pi)
+        heavy += math.lgamma((FREEDOM + d) / 2) - math.lgamma(FREEDOM / 2)
+        tail = (squared.float() / FREEDOM + 1).log() * ((FREEDOM + d) / 2)
+        return (scales + light - squared / 2).float(), (scales + heavy).float() - tail
+
+    def _energy(self, x: Tensor) -> Tensor:
+        return -torch.cat(self._terms(self.mixture.squared_distances(x)), 1).logsumexp(1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return in_chunks(self._energy, x.cpu().double(), self.mixture.chunk_rows).to(x)
+
+    def sweep(self, x: Tensor, *_: object) -> Derivatives:
+        offsets = self.mixture.standardised(x.cpu().double())
+        squared = torch.linalg.vector_norm(offsets, dim=2).square()
+        terms = torch.cat(self._terms(squared), 1)
+        light, heavy = terms.softmax(1).chunk(2, 1)
+        pull = light + heavy * (FREEDOM + self.mixture.dim) / (FREEDOM + squared)
+        gradient = offsets.mul_(pull[..., None]).flatten(1) @ self.mixture.inverse_factors.flatten(
+            0, 1
+        )
+        return Derivatives(-terms.logsumexp(1).to(x), gradient.to(x), None, None)
+
+    def sample(self, n: int, generator: torch.Generator) -> Tensor:
+        """Float32 draws, the networks' precision."""
+        chi_squared = normal_like(torch.empty(n, FREEDOM), generator).square().mean(1, keepdim=True)
+        heavy = uniform_like(chi_squared, generator) < HEAVY_SHARE
+        return self.mixture.sample(n, generator, torch.where(heavy, chi_squared.rsqrt(), 1)).float()
+
+
+class Bridge(NamedTuple):
+    """The energy (1 − β)·start + β·end."""
+
+    start: Energy
+    end: Energy
+    beta: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.lerp(self.start(x), self.end(x), self.beta)
+
+    def sweep(self, x: Tensor, *_: object) -> Derivatives:
+        a, b = derivatives(self.start, x), derivatives(self.end, x)
+        value, gradient = a.value.lerp(b.value, self.beta), a.gradient.lerp(b.gradient, self.beta)
+        return Derivatives(value, gradient, None, None)
+
+
+def bridge(start: Energy, end: Energy, temperatures: int) -> list[Energy]:
+    """A geometric path, with steps that shrink toward both ends, where it changes fastest."""
+    betas = [math.sin(math.pi / 2 * i / temperatures) ** 2 for i in range(1, temperatures)]
+    return [start, *(Bridge(start, end, beta) for beta in betas), end]

@@ -1,0 +1,68 @@
+"""The state of many chains, and what every transition must offer."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ebm.derivatives import Energy, derivatives
+from ebm.nets.level import CHUNK_ROWS
+from ebm.tensors import uniform_like
+
+
+class State(NamedTuple):
+    x: Tensor  # (chains, d)
+    value: Tensor  # E(x)
+    gradient: Tensor  # ∇E(x)
+
+    @classmethod
+    def at(cls, energy: Energy, x: Tensor) -> "State":
+        parts = [derivatives(energy, rows) for rows in x.split(CHUNK_ROWS)]
+        return cls(x, torch.cat([p.value for p in parts]), torch.cat([p.gradient for p in parts]))
+
+    def take(self, index: Tensor) -> "State":
+        return State(self.x[index], self.value[index], self.gradient[index])
+
+    def moved(self, to: "State", where: Tensor) -> "State":
+        rows = where[:, None]
+        return State(
+            torch.where(rows, to.x, self.x),
+            torch.where(where, to.value, self.value),
+            torch.where(rows, to.gradient, self.gradient),
+        )
+
+
+class Kernel(Protocol):
+    target_acceptance: float
+
+    def step(
+        self, energy: Energy, state: State, size: Tensor, generator: torch.Generator
+    ) -> tuple[State, Tensor]:
+        """One transition with step `size` (chains, 1); also each chain's acceptance probability."""
+
+
+def acceptance(log_ratio: Tensor) -> Tensor:
+    """min(1, ratio), and zero for a proposal that is not finite."""
+    return torch.where(log_ratio.isfinite(), log_ratio.clamp(max=0).exp(), 0.0)
+
+
+def metropolis(
+    state: State, proposed: State, log_ratio: Tensor, generator: torch.Generator
+) -> tuple[State, Tensor]:
+    probability = acceptance(log_ratio)
+    return state.moved(proposed, uniform_like(probability, generator) < probability), probability
+
+
+def leapfrog(
+    energy: Energy, state: State, momentum: Tensor, size: Tensor, steps: int
+) -> tuple[State, Tensor]:
+    """Follow Hamilton's equations; return the end and the log Metropolis ratio.
+
+    One step is Langevin's proposal x − ½h²∇E + hp.
+    """
+    start = state.value + momentum.square().sum(1) / 2
+    for _ in range(steps):
+        momentum = momentum - size / 2 * state.gradient
+        state = State.at(energy, state.x + size * momentum)
+        momentum = momentum - size / 2 * state.gradient
+    return state, start - state.value - momentum.square().sum(1) / 2

@@ -1,0 +1,92 @@
+"""Whole samplers: where the chains start, and which transitions carry them to the density."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ebm.baselines.mixture import Mixture
+from ebm.derivatives import Energy
+from ebm.nets.level import Level
+from ebm.samplers.chains import Mover, anneal, resample, run_chains
+from ebm.samplers.jump import Jump
+from ebm.samplers.mala import MALA
+from ebm.samplers.proposal import Proposal, bridge
+from ebm.samplers.state import Kernel
+
+# Resampling needs a crowd to keep the modes' weights; a larger one only costs memory.
+FEWEST_PARTICLES, MOST_PARTICLES = 1024, 16384
+LOWEST_RUNG = 0.01
+
+
+class Target(NamedTuple):
+    energy: Energy
+    proposal: Proposal
+    top_sigma: float | None = None  # set if `energy` is a Level of a network trained on a ladder
+
+
+class Sampler(Protocol):
+    def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """Sequential Monte Carlo down the noise ladder.
+
+    At each of `levels` rungs the particles are reweighted, resampled if their weights have grown
+    uneven, and given `moves` MALA steps. At the bottom, `jumps` global moves part the copies that
+    resampling made. An energy with no ladder is reached by tempering from the proposal instead.
+    """
+
+    levels: int = 24
+    moves: int = 2
+    jumps: int = 10
+
+    def path(self, target: Target) -> tuple[Proposal, list[Energy]]:
+        energy, proposal, top = target
+        levels = round(self.levels * max(1, math.sqrt(proposal.mixture.dim / 10)))
+        if top is None or not isinstance(energy, Level):
+            return proposal, bridge(proposal, energy, levels)
+        mean, covariance = proposal.mixture.moments()
+        start = Proposal(Mixture(mean.new_ones(1), mean[None], covariance[None]))
+        ends = [math.log10(sigma) for sigma in (top, max(energy.sigma, LOWEST_RUNG))]
+        rungs = [energy.at(sigma) for sigma in torch.logspace(ends[0], ends[1], levels).tolist()]
+        return start, [*bridge(start, rungs[0], 4), *rungs[1:-1], energy]
+
+    @torch.no_grad()
+    def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
+        start, path = self.path(target)
+        crowds = math.ceil(n / MOST_PARTICLES)
+        particles, draws = max(math.ceil(n / crowds), FEWEST_PARTICLES), []
+        for _ in range(crowds):
+            mover = Mover(MALA(), generator, size=float(start.mixture.factors[0, -1, -1]))
+            x = start.sample(particles, generator)
+            state, log_weights = anneal(path, x, mover, self.moves, resampling=True)
+            state = state.take(resample(log_weights, particles, generator))
+            for _ in range(self.jumps):
+                state, _ = Jump(target.proposal).step(target.energy, state, generator)
+                state = mover.move(target.energy, state, gain=0.2)
+            draws.append(state.x)
+        return torch.cat(draws)[:n]
+
+
+@dataclass(frozen=True)
+class Markov:
+    """One chain for each sample, run for `steps` from importance-resampled starts."""
+
+    kernel: Kernel = field(default_factory=MALA)
+    steps: int = 200
+
+    @torch.no_grad()
+    def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
+        # Local moves never correct the modes' weights, so the starts must have them right.
+        pool = target.proposal.sample(max(8 * n, MOST_PARTICLES), generator)
+        start = pool[resample(target.proposal(pool) - target.energy(pool), n, generator)]
+        seed = int(torch.randint(2**62, (), generator=generator))
+        settled = self.steps // 4 + 1
+        chains = run_chains(
+            target.energy, start, self.kernel, self.steps - settled, 1, seed, settled
+        )
+        return chains.draws[-1]

@@ -1,0 +1,50 @@
+"""Conversions at the edge of the package: users' arrays and seeds in, tensors out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ebm.errors import EBMError
+
+
+def as_rows(x: Any, columns: int | None = None) -> Tensor:
+    """`x` as float64 of shape (rows, columns) on the CPU.
+
+    A vector is one column, unless `columns` says that it must be one row.
+    """
+    if isinstance(x, Tensor):
+        rows = x.detach().to("cpu", torch.float64)
+    else:
+        try:
+            rows = torch.from_numpy(np.array(x, dtype=np.float64, order="C"))
+        except (TypeError, ValueError) as error:
+            raise EBMError(f"Expected an array of numbers: {error}") from error
+    if rows.ndim < 2:
+        rows = rows.reshape(-1, 1) if columns in (None, 1) else rows.reshape(1, -1)
+    if rows.ndim != 2 or columns not in (None, rows.shape[1]):
+        raise EBMError(f"Expected shape (rows, {columns or 'columns'}), got {tuple(rows.shape)}.")
+    return rows
+
+
+def generator_for(seed: int | None, device: torch.device | str = "cpu") -> torch.Generator:
+    """A private stream. Without a seed it is drawn from torch's, so that calls differ."""
+    if seed is None:
+        seed = int(torch.randint(2**62, ()))
+    return torch.Generator(device).manual_seed(seed)
+
+
+def normal_like(x: Tensor, generator: torch.Generator) -> Tensor:
+    # Drawn in float32, which torch vectorises; float64 draws are several times slower.
+    return torch.randn(x.shape, generator=generator, device=x.device).to(x.dtype)
+
+
+def uniform_like(x: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.rand(x.shape, generator=generator, device=x.device, dtype=x.dtype)
+
+
+def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor, rows: int) -> Tensor:
+    """Apply a row-wise function a few rows at a time, to stay in cache and in memory."""
+    return torch.cat([function(chunk) for chunk in x.split(max(1, rows))])

@@ -1,0 +1,1 @@
+"""Training: one function, `fit`, behind both the command line and the estimators."""

@@ -1,0 +1,179 @@
+"""From a prepared problem to a normalised density."""
+
+import copy
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import lightning
+import torch
+from torch import nn
+
+from ebm.density import Density
+from ebm.derivatives import takes_sigma
+from ebm.errors import EBMError
+from ebm.losses.noise import FixedNoise, Noise, NoiseLadder
+from ebm.losses.objective import Objective
+from ebm.nets import MLP, make_network
+from ebm.nets.inspection import check_network
+from ebm.training.module import EnergyModule, Schedule
+from ebm.training.problem import Problem
+from ebm.training.progress import ProgressBar
+from ebm.training.recipe import Optimization, Recipe, noise_floor
+from ebm.training.validation import Validator
+
+log = logging.getLogger(__name__)
+
+VALIDATIONS, MOST_STEPS_BETWEEN_VALIDATIONS = 12, 1000
+TRIAL_SIGMAS, TRIAL_STEPS = (0.4, 0.2, 0.1, 0.05, 0.025), 1000
+FINAL_DRAWS = 30_000
+
+
+def build(
+    problem: Problem,
+    model: nn.Module | Callable[..., nn.Module],
+    arguments: Mapping[str, Any],
+    loss: Objective,
+    noise: Noise,
+    optimization: Optimization,
+    seed: int,
+    max_steps: int | None = None,
+    val_check_interval: int | None = None,
+) -> EnergyModule:
+    """Fill in every omitted setting from the data. A given network is copied, never changed."""
+    for name, count in (("max_steps", max_steps), ("val_check_interval", val_check_interval)):
+        if count is not None and not (isinstance(count, int) and count > 0):
+            raise EBMError(f"{name} must be a positive number of steps, not {count!r}.")
+    rows, dim = problem.y.shape
+    recipe = Recipe.for_shape(rows, dim)
+    if model is MLP:
+        arguments = {
+            "width": recipe.width,
+            "depth": recipe.depth,
+            "members": recipe.members,
+            **arguments,
+        }
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        net = (
+            copy.deepcopy(model)
+            if isinstance(model, nn.Module)
+            else make_network(model, dim, arguments)
+        )
+        probe = problem.y[:8].to(next(net.parameters(), problem.y))
+        path = check_network(net, probe, loss.needs_curvature)
+    members = net.members if isinstance(net, MLP) else 1
+    batch_size = optimization.batch_size or recipe.member_batch * members
+    steps = max_steps or recipe.steps
+    decay = optimization.weight_decay
+    schedule = Schedule(
+        steps,
+        math.ceil(batch_size / (2 * members)) * 2 * members,  # whole ±z pairs for every member
+        optimization.lr,
+        recipe.weight_decay if decay is None else decay,
+        min(
+            val_check_interval or max(25, math.ceil(steps / VALIDATIONS)),
+            MOST_STEPS_BETWEEN_VALIDATIONS,
+        ),
+        seed,
+    )
+    if isinstance(noise, NoiseLadder) and not takes_sigma(net):
+        log.info(
+            "%s takes no sigma, so it cannot learn a ladder of noise levels.", type(net).__name__
+        )
+        noise = FixedNoise()
+    if isinstance(noise, NoiseLadder) and noise.sigma_min is None:
+        noise = replace(noise, sigma_min=min(noise_floor(problem.guide), noise.sigma_max / 2))
+    if isinstance(noise, FixedNoise) and noise.sigma is None:
+        noise = _best_fixed_noise(problem, net, loss, schedule)
+        log.info("Training at one sigma, %g, chosen on validation rows.", noise.sigma)
+    size = sum(parameter.numel() for parameter in net.parameters())
+    log.info(
+        "%s: %d parameters, derivatives by %s, %d steps of %d rows, transform %s.",
+        *(type(net).__name__, size, path, steps, schedule.batch_size, problem.transform.kind),
+    )
+    return EnergyModule(problem, net, loss, noise, schedule)
+
+
+def _best_fixed_noise(
+    problem: Problem, net: nn.Module, loss: Objective, schedule: Schedule
+) -> FixedNoise:
+    """Short trials, from much noise to little, until validation likelihood stops improving."""
+    steps = min(TRIAL_STEPS, math.ceil(schedule.steps / 2))
+    short = replace(schedule, steps=steps, steps_between_validations=steps)
+    spread = float(problem.wall.scale.mean())
+    best, best_merit = FixedNoise(), -math.inf
+    for sigma in TRIAL_SIGMAS:
+        noise = FixedNoise(round(sigma * spread, 2 - math.floor(math.log10(sigma * spread))))
+        trial = EnergyModule(problem, copy.deepcopy(net), loss, noise, short)
+        run(trial, accelerator="cpu")
+        assert trial.latest is not None
+        if best.sigma is not None and trial.latest.merit <= best_merit:
+            break
+        best, best_merit = noise, trial.latest.merit
+    return best
+
+
+@contextmanager
+def _without_lightning_chatter() -> Iterator[None]:
+    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="lightning")
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
+
+
+def make_trainer(
+    callbacks: Sequence[lightning.Callback] = (), enable_progress_bar: bool = False, **options: Any
+) -> lightning.Trainer:
+    """Logging, checkpoints and the progress bar are this package's own callbacks."""
+    fixed = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    options = {"devices": 1, "enable_model_summary": False} | options | fixed | {"max_epochs": 1}
+    callbacks = [*callbacks, *[ProgressBar()] * enable_progress_bar]
+    with _without_lightning_chatter():
+        try:
+            trainer = lightning.Trainer(callbacks=callbacks, **options)
+        except Exception as error:
+            raise EBMError(f"Lightning refused the trainer settings: {error}") from error
+    if trainer.world_size > 1:
+        raise EBMError("Training on several devices is not supported; set trainer.devices=1.")
+    return trainer
+
+
+def run(module: EnergyModule, callbacks: Sequence[lightning.Callback] = (), **options: Any) -> None:
+    """Train to the end of the schedule. `options` go to Lightning's Trainer."""
+    if module.steps_done < module.schedule.steps:
+        trainer = make_trainer(callbacks, **options)
+        with _without_lightning_chatter(), torch.random.fork_rng(devices=[]), torch.enable_grad():
+            trainer.fit(module)
+    if not module.validation_due:  # stopped early, as by trainer.max_time
+        module.validate()
+
+
+def finish(module: EnergyModule) -> Density:
+    """The best weights at their best σ, normalised, and calibrated on the test rows if any."""
+    problem, seed, net = module.problem, module.schedule.seed, module.averaged.cpu()
+    assert module.best is not None
+    if not math.isfinite(module.best.merit):
+        raise EBMError(
+            "The validation likelihood was never finite; check the network and the data."
+        )
+    net.load_state_dict(module.best_weights)
+    sigma, sigmas = module.best.sigma, module.reading_sigmas()
+    if len(sigmas) > 1:
+        sigma = Validator(problem, sigmas, FINAL_DRAWS, seed)(net, sigma).sigma
+    density = problem.density(net, sigma, module.top_sigma)
+    density.normalize(seed)
+    if len(problem.splits.test):
+        density.calibrate(problem.splits.test.values)
+    return density

@@ -1,0 +1,33 @@
+"""A progress bar that shows the validation likelihood."""
+
+from typing import Any
+
+import lightning
+from tqdm.auto import tqdm
+
+
+class ProgressBar(lightning.Callback):
+    """Lightning's own counts epochs and optimiser steps, and a run here is neither."""
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.bar = tqdm(
+            desc="Training",
+            total=module.schedule.steps,
+            initial=module.steps_done,
+            unit="step",
+            mininterval=0.5,
+        )
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
+        if module.validation_due:
+            self.bar.set_postfix_str(
+                f"validation {module.latest.log_likelihood:.3f}", refresh=False
+            )
+        self.bar.update()
+
+    def on_train_end(self, *_: Any) -> None:
+        self.bar.close()
+
+    def on_exception(self, *_: Any) -> None:
+        if hasattr(self, "bar"):
+            self.bar.close()

@@ -1,0 +1,50 @@
+"""The defaults, as functions of the table's shape. docs/recipe.md shows what each part earns."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ebm.baselines.mixture import Mixture
+from ebm.errors import EBMError
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """Whatever is omitted follows from the data."""
+
+    lr: float = 4e-3
+    weight_decay: float | None = None
+    batch_size: int | None = None  # rows a step, over all members
+
+    def __post_init__(self) -> None:
+        if not self.lr > 0 or (self.weight_decay or 0) < 0:
+            raise EBMError("optim.lr must be positive, and optim.weight_decay not negative.")
+        if self.batch_size is not None and not (
+            isinstance(self.batch_size, int) and self.batch_size > 1
+        ):
+            raise EBMError(f"optim.batch_size must be an integer above 1, not {self.batch_size}.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    width: int
+    depth: int
+    members: int
+    member_batch: int
+    steps: int
+    weight_decay: float
+
+    @classmethod
+    def for_shape(cls, rows: int, dim: int) -> "Recipe":
+        if dim <= 2:
+            return cls(64, 6, 1, 512, min(6000, 300 + rows), 0.0)
+        if rows < 8000:
+            return cls(64, 6, 4, 128, 200 + rows, 0.03)
+        return cls(64, 8, 2, 256, 12000, 0.03)
+
+
+def noise_floor(guide: Mixture) -> float:
+    """A fraction of the thinnest direction of a typical component, so that blurring costs little."""
+    thinnest, order = torch.linalg.eigvalsh(guide.covariances)[:, 0].sqrt().sort()
+    typical = float(thinnest[torch.searchsorted(guide.weights[order].cumsum(0), 0.5)])
+    return min(max(typical / 4, 0.005), 0.04)

@@ -1,0 +1,1 @@
+"""From recorded values to the coordinates that a network sees, and back."""

@@ -1,0 +1,80 @@
+"""One column of a table, and how its values become a continuous coordinate.
+
+A density cannot hold a tie. So each recorded value owns a cell on a continuous axis: a rounded
+value the interval that rounds to it, a category a unit interval, and an atom (a cap, a heap of
+zeros) a gap opened in the axis for it. Training places each value at random in its cell.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+UNSEEN = -1.0  # the code of a category that training never met
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: str  # continuous, rounded, integer, categorical, or derived (constants among them)
+    step: float = 0.0  # spacing of the grid of valid values; zero if there is none
+    origin: float = 0.0  # a point of that grid
+    decimals: int | None = None
+    low: float = -math.inf
+    high: float = math.inf
+    atoms: list[float] = field(default_factory=list)  # ascending
+    atom_width: float = 0.0
+    levels: list[str | float | bool] = field(default_factory=list)  # a value is an index into these
+    # A derived column is `origin` plus these multiples of other columns, to within `tolerance`.
+    formula: dict[str, float] = field(default_factory=dict)
+    tolerance: float = 0.0
+
+    @property
+    def is_text(self) -> bool:
+        return any(isinstance(level, str | bool) for level in self.levels)
+
+    def at_atom(self, values: Tensor) -> Tensor:
+        return torch.isin(values, values.new_tensor(self.atoms))
+
+    def encode(self, values: Tensor, position: Tensor | float) -> Tensor:
+        """The point at `position`, in (−½, ½), of each value's cell."""
+        x = values + self.step * position
+        for atom in self.atoms:
+            side = torch.where(values == atom, position, (values - atom).sign() / 2)
+            x = x + (self.atom_width - self.step) * side
+        return x
+
+    def log_stretch(self, values: Tensor) -> Tensor:
+        """What turns a density on the axis into the column's own: at an atom, a probability."""
+        stretch = math.log(self.atom_width / (self.step or 1.0)) if self.atoms else 0.0
+        return self.at_atom(values).double() * stretch
+
+    def decode(self, x: Tensor, valid: bool = True) -> Tensor:
+        """The value whose cell holds x. Unless `valid`, it is left between grid points."""
+        values, gap = x, self.atom_width - self.step
+        centres = self.encode(x.new_tensor(self.atoms), 0.0)
+        for centre in centres:
+            values = values - (x - centre).clamp(-gap / 2, gap / 2)
+        values = self.snap(values) if valid else values.clamp(self.low, self.high)
+        for atom, centre in zip(self.atoms, centres, strict=True):
+            values = torch.where((x - centre).abs() <= self.atom_width / 2, atom, values)
+        return values
+
+    def snap(self, values: Tensor) -> Tensor:
+        """The nearest valid value."""
+        if self.step:
+            values = self.origin + ((values - self.origin) / self.step).round() * self.step
+        if self.decimals is not None:
+            values = values.round(decimals=self.decimals)
+        return values.clamp(self.low, self.high) + 0.0  # no negative zero
+
+    def describe(self) -> str:
+        if self.kind == "derived":
+            return f"computed from {', '.join(self.formula)}" if self.formula else "constant"
+        if self.kind == "categorical":
+            return "binary" if len(self.levels) == 2 else f"{len(self.levels)} categories"
+        parts = [f"rounded to {self.step:.6g}" if self.kind == "rounded" else self.kind]
+        parts += [f"at least {self.low:.6g}"] * math.isfinite(self.low)
+        parts += [f"at most {self.high:.6g}"] * math.isfinite(self.high)
+        return ", ".join(parts + [f"heaped at {atom:.6g}" for atom in self.atoms])

@@ -1,0 +1,162 @@
+"""Work out from training values what kind of column they come from."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ebm.transforms.columns import Column
+
+FEW_LEVELS = 12
+SIGNIFICANT_DIGITS = 12
+ON_GRID_SHARE = 0.9
+ATOM_SHARE, ATOM_ROWS, ATOM_CONTRAST, MOST_ATOMS = 0.01, 8, 6.0, 12
+
+
+def categorical(name: str, levels: list[str | float | bool]) -> Column:
+    kind = "categorical" if len(levels) > 1 else "derived"
+    return Column(name, kind, step=1.0, low=0.0, high=len(levels) - 1.0, levels=levels)
+
+
+def numeric(name: str, values: Tensor, kind: str | None = None) -> Column:
+    """Describe a column from its observed values; `kind` overrides the choice."""
+    distinct, counts = values.unique(return_counts=True)
+    low, high = float(distinct[0]), float(distinct[-1])
+    decimals = _decimals(distinct)
+    if high - low <= 1e-14 * abs(high):
+        return Column(name, "derived", origin=low, decimals=decimals, tolerance=1e-9 * abs(low))
+    if kind == "continuous":
+        return Column(name, kind)
+    grid = _grid(distinct, counts)
+    few = len(distinct) <= FEW_LEVELS and len(values) >= 5 * len(distinct)
+    dense = grid is not None and round((high - low) / grid) <= 2 * len(distinct)
+    if kind is None and few and (len(distinct) == 2 or not dense):
+        return categorical(name, distinct.tolist())
+    if kind == "integer":
+        grid, decimals = 1.0, 0
+    step = grid or (0.0 if decimals is None else 10.0**-decimals)
+    origin = float(distinct[counts.argmax()])
+    if decimals is not None:
+        step, origin = round(step, decimals), round(origin, decimals)
+    atoms = [] if few else _atoms(distinct, counts, step)
+    floor, ceiling = _natural_bounds(low, high, step, len(values))
+    return Column(
+        name,
+        "integer" if decimals == 0 else "rounded" if step else "continuous",
+        step,
+        origin if step else 0.0,
+        decimals,
+        low if few or low in atoms else floor,
+        high if few or high in atoms else ceiling,
+        atoms,
+        _atom_width(values, step) if atoms else 0.0,
+    )
+
+
+def _decimals(distinct: Tensor) -> int | None:
+    """The fewest decimal places that spell every value, unless that takes nearly every digit."""
+    largest = float(distinct.abs().max())
+    if torch.equal(distinct, distinct.round()) and largest < 2**53:
+        return 0
+    single = torch.equal(distinct, distinct.float().double())
+    digits, precision = (6, 1e-7) if single else (SIGNIFICANT_DIGITS, 1e-15)
+    for decimals in range(1, min(digits - math.ceil(math.log10(largest)), 22) + 1):
+        if (
+            (distinct.round(decimals=decimals) - distinct).abs() <= precision * distinct.abs()
+        ).all():
+            return decimals
+    return None
+
+
+def _grid(distinct: Tensor, counts: Tensor) -> float | None:
+    """The spacing of a grid that holds most rows, found from ties so that units do not matter."""
+    ranked = counts.argsort(descending=True, stable=True)
+    repeated = ranked[counts[ranked] > 1][1:]  # the commonest value may be an atom off the grid
+    rows = int(counts.sum() - counts[ranked[0]])
+    if len(repeated) < 2 or counts[repeated].sum() < 0.2 * rows:
+        return None
+    usual = max(2, int((counts[repeated].cumsum(0) < 0.8 * rows).sum()) + 1)
+    common = distinct[torch.cat([ranked[:1], repeated[:usual]])].sort().values
+    gaps, anchor = common.diff(), distinct[repeated[0]]
+    for divisor in range(1, 11):
+        step = float(gaps.sort().values[len(gaps) // 10]) / divisor
+        step = float(gaps.sum() / (gaps / step).round().sum()) if _fits(gaps, step).all() else step
+        if (
+            counts[ranked[1:]][_fits(distinct[ranked[1:]] - anchor, step)].sum()
+            >= ON_GRID_SHARE * rows
+        ):
+            return step
+    return None
+
+
+def _fits(offsets: Tensor, step: float) -> Tensor:
+    return (offsets / step - (offsets / step).round()).abs() < 0.02
+
+
+def _atoms(distinct: Tensor, counts: Tensor, step: float) -> list[float]:
+    """Values that are far commoner than any neighbour."""
+    padded = torch.nn.functional.pad(counts, (5, 5)).unfold(0, 11, 1)
+    neighbours = torch.cat([padded[:, :5], padded[:, 6:]], 1)
+    # A cap is a heap at an end, and needs less contrast to be believed.
+    contrast = torch.full((len(counts),), ATOM_CONTRAST)
+    contrast[[0, -1]] = ATOM_CONTRAST / 2
+    enough = counts >= max(ATOM_SHARE * int(counts.sum()), ATOM_ROWS)
+    heaped = enough & (counts > contrast * neighbours.amax(1))
+    if not step:
+        heaped |= counts >= max(5 * ATOM_SHARE * int(counts.sum()), ATOM_ROWS)
+    chosen = counts.masked_fill(~heaped, 0).topk(min(MOST_ATOMS, int(heaped.sum()))).indices
+    return sorted(distinct[chosen].tolist())
+
+
+def _atom_width(values: Tensor, step: float) -> float:
+    distinct = values.unique()
+    return max(step, float(distinct[3 * len(distinct) // 4] - distinct[len(distinct) // 4]) / 4)
+
+
+def _natural_bounds(low: float, high: float, step: float, rows: int) -> tuple[float, float]:
+    """Zero, and 1 or 100 for shares, where enough values keep within them."""
+    if rows < 20:
+        return -math.inf, math.inf
+    if low >= 0:
+        floor = min(low, step or low / 2)  # a positive column stays positive
+        top = next((top for top in (1.0, 100.0) if 0.98 * top <= high <= top), math.inf)
+        return floor, top
+    return -math.inf, 0.0 if high <= 0 else math.inf
+
+
+def mark_derived(columns: list[Column], values: Tensor) -> list[Column]:
+    """Mark columns that are exact linear functions of earlier ones, which have no joint density."""
+    numbers = [j for j, c in enumerate(columns) if c.kind != "derived" and not c.levels]
+    rows = values[:, numbers]
+    rows = rows[rows.isfinite().all(1)]
+    rows = rows[:: math.ceil(len(rows) / 5000) or 1].unique(dim=0) if numbers else rows
+    if len(numbers) < 2 or len(rows) < len(numbers) + 10:
+        return columns
+    mean, std = rows.mean(0), rows.std(0).clamp(min=1e-300)
+    z, columns = (rows - mean) / std, list(columns)
+    basis, kept = z[:, :0], []
+    for i, j in enumerate(numbers):
+        residual = z[:, i]
+        for _ in range(2):  # Gram-Schmidt needs a second pass to stay orthogonal
+            residual = residual - basis @ (basis.T @ residual)
+        if not z[:, i].any():
+            continue
+        if residual.abs().max() > 1e-5:
+            basis = torch.cat([basis, (residual / residual.norm())[:, None]], 1)
+            kept.append(i)
+            continue
+        solution = torch.linalg.lstsq(z[:, kept], z[:, i : i + 1]).solution[:, 0]
+        slopes = torch.where(solution.abs() > 1e-6, solution * std[i] / std[kept], 0.0)
+        columns[j] = replace(
+            columns[j],
+            kind="derived",
+            step=0.0,
+            atoms=[],
+            origin=float(mean[i] - slopes @ mean[kept]),
+            formula={
+                columns[numbers[k]].name: float(s) for k, s in zip(kept, slopes, strict=True) if s
+            },
+            tolerance=1e-3 * float(std[i]),
+        )
+    return columns

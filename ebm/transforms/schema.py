@@ -1,0 +1,163 @@
+"""A table's columns together: named data ↔ values ↔ continuous coordinates.
+
+Values are float64 (rows, columns), with a category as its index and an empty cell as NaN.
+Coordinates x have one axis for each column that is not derived.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ebm.errors import EBMError
+from ebm.tensors import as_rows
+from ebm.transforms.columns import UNSEEN, Column
+
+
+def label_key(label: object) -> str:
+    """Names and categories match whatever their letter case and spacing."""
+    return " ".join(str(label).split()).casefold()
+
+
+def find_columns(wanted: Sequence[str], present: Sequence[object]) -> list[int]:
+    """The position of each wanted name; an exact match wins over a loose one."""
+    exact = {str(name): j for j, name in enumerate(present)}
+    loose = {label_key(name): j for j, name in enumerate(present)}
+    found = [exact.get(name, loose.get(label_key(name), -1)) for name in wanted]
+    if absent := [repr(name) for name, j in zip(wanted, found, strict=True) if j < 0]:
+        raise EBMError(
+            f"No column named {', '.join(absent)}. The columns are: {', '.join(map(str, present))}."
+        )
+    return found
+
+
+@dataclass(frozen=True)
+class Schema:
+    columns: list[Column]
+    named: bool = True  # False for a bare array, whose columns match by position
+
+    @classmethod
+    def continuous(cls, names: Sequence[str]) -> "Schema":
+        return cls([Column(name, "continuous") for name in names])
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @cached_property
+    def modelled(self) -> list[int]:
+        """The column of each coordinate."""
+        return [j for j, column in enumerate(self.columns) if column.kind != "derived"]
+
+    @cached_property
+    def axes(self) -> list[Column]:
+        return [self.columns[j] for j in self.modelled]
+
+    def values(self, data: Any) -> Tensor:
+        """From a DataFrame, matched by name, or from an array with the columns in order."""
+        if hasattr(data, "columns"):
+            by_name = self.named and any(isinstance(name, str) for name in data.columns)
+            if not by_name and data.shape[1] != len(self.columns):
+                raise EBMError(f"Expected {len(self.columns)} columns, got {data.shape[1]}.")
+            order = find_columns(self.names, data.columns) if by_name else range(data.shape[1])
+            pairs = zip(self.columns, order, strict=True)
+            values = torch.stack([_from_series(c, data.iloc[:, j]) for c, j in pairs], 1)
+        elif any(column.is_text for column in self.columns):
+            import pandas as pd
+
+            return self.values(pd.DataFrame(np.atleast_2d(np.asarray(data, dtype=object))))
+        else:
+            values = as_rows(data, len(self.columns)).clone()
+        for j, column in enumerate(self.columns):
+            if values[:, j].isinf().any():
+                raise EBMError(f"Column {column.name!r} holds an infinite value.")
+            if column.levels and not column.is_text:
+                values[:, j] = _numeric_codes(column, values[:, j])
+        return values
+
+    def array(self, values: Tensor) -> Any:
+        """An array of numbers, or a DataFrame if a column holds text."""
+        if any(column.is_text for column in self.columns):
+            return self.frame(values)
+        return np.stack([_labels(c, v) for c, v in zip(self.columns, values.T, strict=True)], 1)
+
+    def frame(self, values: Tensor) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame(self.series(values))
+
+    def series(self, values: Tensor) -> dict[str, Any]:
+        """Each column as an array of its own type."""
+        series = {}
+        for column, cells in zip(self.columns, values.T, strict=True):
+            labels = _labels(column, cells)
+            whole = column.decimals == 0 or (column.levels and not column.is_text)
+            whole = whole and (labels == labels.round()).all() and (abs(labels) < 2**53).all()
+            series[column.name] = labels.astype(np.int64) if whole else labels
+        return series
+
+    def encode(self, values: Tensor, position: Tensor | None = None) -> Tensor:
+        """Coordinates at `position` in each cell, or at its centre. Unseen categories are empty."""
+        cells = values[:, self.modelled]
+        position = torch.zeros_like(cells) if position is None else position
+        x = [c.encode(v, p) for c, v, p in zip(self.axes, cells.T, position.T, strict=True)]
+        return torch.stack(x, 1).masked_fill(self.unseen(values)[:, self.modelled], math.nan)
+
+    def log_stretch(self, values: Tensor) -> Tensor:
+        pairs = zip(self.columns, values.T, strict=True)
+        return torch.stack([column.log_stretch(cells) for column, cells in pairs]).sum(0)
+
+    def decode(self, x: Tensor, valid: bool = True) -> Tensor:
+        values = x.new_zeros(len(x), len(self.columns))
+        for j, column, axis in zip(self.modelled, self.axes, x.T, strict=True):
+            values[:, j] = column.decode(axis, valid or bool(column.levels))
+        return self.with_derived(values)
+
+    def with_derived(self, values: Tensor) -> Tensor:
+        values = values.clone()
+        for j, column in enumerate(self.columns):
+            if column.kind == "derived":
+                values[:, j] = column.snap(self._derive(column, values))
+        return values
+
+    def _derive(self, column: Column, values: Tensor) -> Tensor:
+        sources = values[:, [self.names.index(name) for name in column.formula]]
+        return sources @ values.new_tensor(list(column.formula.values())) + column.origin
+
+    def unseen(self, values: Tensor) -> Tensor:
+        """Cells unlike any in training: a new category, or a broken constant or formula."""
+        cells = torch.zeros_like(values, dtype=torch.bool)
+        for j, column in enumerate(self.columns):
+            if column.levels:
+                cells[:, j] = values[:, j] == UNSEEN
+            elif column.kind == "derived":
+                cells[:, j] = (values[:, j] - self._derive(column, values)).abs() > column.tolerance
+        return cells
+
+
+def _from_series(column: Column, series: Any) -> Tensor:
+    if column.is_text:
+        index = {label_key(level): float(code) for code, level in enumerate(column.levels)}
+        codes, labels = series.factorize()  # an empty cell gets −1, so the NaN at the end
+        table = np.array([*(index.get(label_key(label), UNSEEN) for label in labels), math.nan])
+        return torch.from_numpy(table[codes])
+    try:
+        return torch.tensor(series.to_numpy(dtype=np.float64, na_value=np.nan))
+    except (TypeError, ValueError) as error:
+        raise EBMError(f"Column {column.name!r} must hold numbers: {error}") from error
+
+
+def _numeric_codes(column: Column, cells: Tensor) -> Tensor:
+    levels = cells.new_tensor(column.levels)
+    nearest = torch.bucketize(cells.contiguous(), (levels[1:] + levels[:-1]) / 2)
+    known = torch.isclose(cells, levels[nearest], rtol=1e-6, atol=0)
+    return torch.where(cells.isnan(), cells, torch.where(known, nearest, UNSEEN))
+
+
+def _labels(column: Column, cells: Tensor) -> Any:
+    return np.array(column.levels)[cells.long().numpy()] if column.levels else cells.numpy()

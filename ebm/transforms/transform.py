@@ -1,0 +1,116 @@
+"""The invertible map from a table's coordinates x to the network's y, in float64."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ebm.errors import EBMError
+from ebm.tensors import in_chunks
+from ebm.transforms.relief import Relief
+from ebm.transforms.warp import Warp
+
+KINDS = ("none", "standardize", "whiten", "warp", "fine")
+SHRINKAGES = (1e-10, 1e-6, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 1.0)
+CHUNK_VALUES = 2**16
+
+
+@dataclass(frozen=True)
+class Transform:
+    """y = (w(x) − mean) @ matrix, where w maps each column on its own.
+
+    w standardises, then applies `warp` and `relief` if they are there. `kind` names the stages.
+    """
+
+    kind: str
+    centre: Tensor
+    scale: Tensor
+    warp: Warp | None
+    relief: Relief | None
+    mean: Tensor
+    matrix: Tensor
+
+    @property
+    def dim(self) -> int:
+        return len(self.centre)
+
+    @cached_property
+    def inverse_matrix(self) -> Tensor:
+        inverse: Tensor = torch.linalg.inv(self.matrix)
+        return inverse
+
+    def _stages(self) -> list[Warp | Relief]:
+        return [stage for stage in (self.warp, self.relief) if stage is not None]
+
+    def columnwise(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """w(x) − mean, and log w′ of each cell. An empty (NaN) cell stays empty."""
+
+        def chunk(rows: Tensor) -> Tensor:
+            w = (rows - self.centre) / self.scale
+            log_slope = -self.scale.log().expand_as(w)
+            for stage in self._stages():
+                w, more = stage.forward(w)
+                log_slope = log_slope + more
+            return torch.stack([w - self.mean, log_slope], 1)
+
+        w, log_slope = in_chunks(chunk, x, CHUNK_VALUES // self.dim).unbind(1)
+        return w, log_slope
+
+    def columnwise_inverse(self, w: Tensor) -> Tensor:
+        def chunk(rows: Tensor) -> Tensor:
+            for stage in reversed(self._stages()):
+                rows = stage.inverse(rows)
+            return rows * self.scale + self.centre
+
+        return in_chunks(chunk, w + self.mean, 4 * CHUNK_VALUES // self.dim)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """y, and log |det ∂y/∂x| of each row."""
+        w, log_slope = self.columnwise(x)
+        return w @ self.matrix, log_slope.sum(1) + self.matrix.slogdet().logabsdet
+
+    def inverse(self, y: Tensor) -> Tensor:
+        return self.columnwise_inverse(y.double() @ self.inverse_matrix)
+
+    @classmethod
+    def fit(cls, x: Tensor, kind: str) -> "Transform":
+        if kind not in KINDS:
+            raise EBMError(f"Unknown transform {kind!r}; choose from auto, {', '.join(KINDS)}.")
+        d = x.shape[1]
+        zeros, identity = x.new_zeros(d), torch.eye(d, dtype=x.dtype)
+        if kind == "none":
+            return cls(kind, zeros, zeros + 1, None, None, zeros, identity)
+        ordered = x.sort(0).values
+        centre, span = ordered[len(x) // 2], ordered[-1] - ordered[0]
+        scale = (ordered[-1 - len(x) // 10] - ordered[len(x) // 10]) / 2.56
+        scale = torch.where(scale > 0, scale, torch.where(span > 0, span, 1.0))
+        w, warp, relief = (x - centre) / scale, None, None
+        if kind in ("warp", "fine"):
+            warp = Warp.fit(w)
+            w = warp.forward(w)[0]
+        if kind == "fine" and (relief := Relief.fit(w.unique(dim=0))):
+            w = relief.forward(w)[0]
+        mean, std = w.mean(0), w.std(0).clamp(min=1e-12)
+        matrix = identity if kind == "standardize" else _decorrelation((w - mean) / std)
+        return cls(kind, centre, scale, warp, relief, mean, matrix / std[:, None])
+
+
+def _decorrelation(z: Tensor) -> Tensor:
+    """The symmetric inverse root of the correlation matrix, which moves each column least.
+
+    With few rows a column, small eigenvalues are mostly sampling error. So the matrix is shrunk
+    toward the identity, as far as raises a Gaussian's cross-validated likelihood.
+    """
+    shrinkages = z.new_tensor(SHRINKAGES)[:, None]
+    folds, total, cost = min(5, len(z)), z.T @ z, torch.zeros_like(shrinkages[:, 0])
+    for fold in range(folds):
+        held = z[fold::folds]
+        values, vectors = torch.linalg.eigh((total - held.T @ held) / (len(z) - len(held)))
+        variances = values.clamp(min=0) * (1 - shrinkages) + shrinkages
+        cost += (variances.log() + (held @ vectors).square().mean(0) / variances).sum(1)
+    shrinkage = SHRINKAGES[int(cost.argmin())]
+    values, vectors = torch.linalg.eigh(total / (len(z) - 1))
+    variances = values.clamp(min=0) * (1 - shrinkage) + shrinkage
+    matrix: Tensor = vectors * variances.rsqrt() @ vectors.T
+    return matrix

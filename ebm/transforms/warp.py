@@ -1,0 +1,70 @@
+"""A smooth monotone warp of each column toward a unit Gaussian."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+TERMS, STEPS, SUMMARY_ROWS = 6, 300, 512
+NARROWEST = 0.01  # in robust standard deviations; bounds the density that a tie can earn
+FARTHEST = 40.0  # the inverse is sought within sinh(±40) robust standard deviations
+
+
+@dataclass(frozen=True)
+class Warp:
+    """w = b + Σₖ aₖ asinh((x − cₖ) / sₖ), with a, s > 0.
+
+    It grows like a logarithm, so Gaussian tails in w are heavy tails in x.
+    """
+
+    amplitudes: Tensor  # (d, terms), as are the next two
+    centres: Tensor
+    widths: Tensor
+    offsets: Tensor  # (d,)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        t = (x[..., None] - self.centres) / self.widths
+        slope = (self.amplitudes / self.widths / t.hypot(t.new_ones(()))).sum(-1)
+        return (self.amplitudes * t.asinh()).sum(-1) + self.offsets, slope.log()
+
+    def inverse(self, w: Tensor) -> Tensor:
+        """Newton's method, started from a table of the warp and kept inside its bracket."""
+        ticks = torch.linspace(-1, 1, 4097, dtype=w.dtype)
+        grid = (ticks * (2 + (FARTHEST - 2) * ticks**4)).sinh()
+        table = self.forward(grid[:, None])[0].T.contiguous()
+        above = torch.searchsorted(table, w.T.contiguous()).T.clamp(1, len(grid) - 1)
+        low, high = grid[above - 1], grid[above]
+        x = (low + high) / 2
+        for _ in range(4):
+            value, log_slope = self.forward(x)
+            x = (x - (value - w) * (-log_slope).exp()).clamp(low, high)
+        return x
+
+    @classmethod
+    def fit(cls, x: Tensor) -> "Warp":
+        """Maximum likelihood on robustly standardised columns."""
+        n, d = x.shape
+        ordered = x.sort(0).values.clamp(-1e12, 1e12).float()
+        # Weighted order statistics stand for all the rows: every one in the tails, few between.
+        angles = torch.linspace(0, math.pi, min(2 * n, SUMMARY_ROWS) + 1, dtype=torch.float64)
+        edges = ((1 - angles.cos()) / 2 * n).round().long().unique()
+        rows, shares = ordered[(edges[1:] + edges[:-1] - 1) // 2], edges.diff() / n
+        # With few rows, a sharp term would put a wall at the last of them.
+        narrowest = max(NARROWEST, 20 / n)
+        centres = ordered[((torch.arange(TERMS) + 0.5) / TERMS * n).long()].T.clone()
+        log_amplitudes = torch.full((d, TERMS), math.log(1.3 / TERMS))
+        free = [log_amplitudes, centres, torch.zeros(d, TERMS), torch.zeros(d)]
+
+        def build(a: Tensor, c: Tensor, s: Tensor, b: Tensor) -> "Warp":
+            return cls(a.exp(), c, s.exp() + narrowest, b)
+
+        with torch.enable_grad():
+            optimizer = torch.optim.Adam([p.requires_grad_() for p in free], betas=(0.9, 0.99))
+            for step in range(STEPS):
+                optimizer.param_groups[0]["lr"] = 0.08 * min(1, 2 * (1 - step / STEPS))
+                w, log_slope = build(*free).forward(rows)
+                optimizer.zero_grad()
+                (shares @ (w * w / 2 - log_slope)).sum().backward()
+                optimizer.step()
+        return build(*(p.detach().double() for p in free))
