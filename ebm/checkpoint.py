@@ -13,6 +13,7 @@ from ebm.density import Density
 from ebm.errors import EBMError
 from ebm.files import replacing
 from ebm.inference.latent import Latent
+from ebm.inference.outliers import OutlierRule
 from ebm.nets import BUILT_IN
 from ebm.nets.level import Level, Wall
 from ebm.normalizer import LogZ
@@ -111,7 +112,7 @@ def density_from(stored: dict[str, Any], net: nn.Module | None = None) -> Densit
         Latent(transform, Level(**(latent["level"] | parts)), guide, latent["top_sigma"]),
         stored["training_rows"],
         normalizer and LogZ(**normalizer),
-        stored["calibration"],
+        stored["outliers"] and OutlierRule(**stored["outliers"]),
     )
 
 

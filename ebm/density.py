@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ebm.baselines.gmm import GMM
 from ebm.errors import EBMError, NormalizerError
-from ebm.inference import gaps, modes, outliers
+from ebm.inference import gaps, modes
 from ebm.inference.conditional import sample_given
 from ebm.inference.denoise import Denoiser
 from ebm.inference.impute import impute
 from ebm.inference.latent import Latent
-from ebm.normalizer import LogZ, estimate_log_z
+from ebm.inference.outliers import OutlierRule
+from ebm.normalizer import LogZ, guided_log_z
 from ebm.samplers.strategies import Ladder, Sampler
 from ebm.tensors import generator_for, in_chunks
 from ebm.transforms.schema import Schema, find_columns
@@ -38,7 +39,7 @@ class Density:
     latent: Latent
     training_rows: int
     normalizer: LogZ | None = None
-    calibration: Tensor | None = None  # sorted outlier scores of rows that training never used
+    outliers: OutlierRule | None = None
 
     @property
     def columns(self) -> list[str]:
@@ -50,15 +51,14 @@ class Density:
         return self.normalizer or self.normalize()
 
     def normalize(self, seed: int = 0) -> LogZ:
-        latent, samples = self.latent, torch.empty(0)
-        if latent.transform.dim > 2:
+        latent, guide, samples = self.latent, self.latent.guide, torch.empty(0)
+        if guide.dim > 2:
             # The ladder finds mass that the network put where there are no data. Widening the guide
             # to cover it keeps that mass from going uncounted, which would flatter the likelihood.
             samples = Ladder(jumps=4).draw(latent.target, EXPLORERS, generator_for(seed))
-            size = max(1, min(24, EXPLORERS // (2 * latent.transform.dim**2)))
-            found = GMM(size, ridge=0.01, restarts=1, tol=3e-3).fit(samples).mixture_
-            self.latent = latent = replace(latent, guide=latent.guide.joined(found))
-        self.normalizer = estimate_log_z(latent.level, samples, latent.guide, seed)
+            size = max(1, min(24, EXPLORERS // (2 * guide.dim**2)))
+            guide = guide.joined(GMM(size, ridge=0.01, restarts=1, tol=3e-3).fit(samples).mixture_)
+        self.normalizer = guided_log_z(latent.level, guide, samples, seed)
         return self.normalizer
 
     def energy(self, x: Any) -> np.ndarray:
@@ -76,17 +76,16 @@ class Density:
 
     def _log_density(self, values: Tensor) -> Tensor:
         schema, cells = self.schema, values[:, self.schema.modelled]
+        latent = self.latent.precise
         # Categories and atoms are cells of the axis: their probability is an average over the cell.
         pairs = zip(schema.axes, cells.T, strict=True)
         in_cell = torch.stack([c.at_atom(v) | bool(c.levels) for c, v in pairs], 1)
         wide, result = in_cell.any(1), values.new_empty(len(values))
-        result[~wide] = gaps.marginal_log_density(
-            self.latent, schema.encode(values[~wide]), GAP_DRAWS
-        )
+        result[~wide] = gaps.marginal_log_density(latent, schema.encode(values[~wide]), GAP_DRAWS)
         if wide.any():
             points = gaps.sobol(CELL_POINTS, cells.shape[1]) - 0.5
             x = torch.cat([schema.encode(values[wide], point * in_cell[wide]) for point in points])
-            at_points = gaps.marginal_log_density(self.latent, x, GAP_DRAWS).view(CELL_POINTS, -1)
+            at_points = gaps.marginal_log_density(latent, x, GAP_DRAWS).view(CELL_POINTS, -1)
             result[wide] = at_points.logsumexp(0) - math.log(CELL_POINTS)
         # What training never met is given the chance of one more row, by the rule of succession.
         novelty = schema.unseen(values).sum(1) * math.log(self.training_rows + 2)
@@ -137,25 +136,33 @@ class Density:
                 raise EBMError(f"{row[0, j]!r} is not a value of {column.name!r} ({known}).")
         return values
 
+    def calibrate(self, ordinary: Tensor, untouched: Tensor) -> None:
+        """Set up outlier scores from `ordinary` values, and p-values from `untouched` ones."""
+        self.outliers = OutlierRule.fit(self.latent.precise, self.schema, ordinary, untouched)
+
+    @property
+    def outlier_rule(self) -> OutlierRule:
+        if self.outliers is None:
+            raise EBMError("Outlier scores need the best.ckpt of a run that has finished.")
+        return self.outliers
+
     def outlier_score(self, x: Any) -> np.ndarray:
         """Higher is stranger."""
-        return outliers.outlier_scores(self.latent, self.schema, self.schema.values(x)).numpy()
+        return self.outlier_rule.scores(
+            self.latent.precise, self.schema, self.schema.values(x)
+        ).numpy()
 
     def p_value(self, x: Any) -> np.ndarray:
         """For a row like the training data, P(p ≤ α) ≤ α."""
-        return self.p_value_of_scores(self.outlier_score(x))
-
-    def p_value_of_scores(self, scores: np.ndarray) -> np.ndarray:
-        if self.calibration is None:
-            raise EBMError("This model has no calibration rows; use best.ckpt of a finished run.")
-        return outliers.p_values(torch.as_tensor(scores), self.calibration).numpy()
-
-    def calibrate(self, values: Tensor) -> None:
-        self.calibration = outliers.outlier_scores(self.latent, self.schema, values).sort().values
+        if not len(self.outlier_rule.calibration):
+            raise EBMError("This model kept no calibration rows; use ebm.OutlierDetector.")
+        return self.outlier_rule.p_values(torch.from_numpy(self.outlier_score(x))).numpy()
 
     def blame(self, x: Any) -> np.ndarray:
         """How much each cell adds to its row's outlier score: (rows, columns)."""
-        return outliers.blame(self.latent, self.schema, self.schema.values(x)).numpy()
+        return self.outlier_rule.blame(
+            self.latent.precise, self.schema, self.schema.values(x)
+        ).numpy()
 
     def impute(self, x: Any, coverage: float = 0.9) -> tuple[Any, Any, Any]:
         """`x` with its gaps filled, and the lower and upper ends of each cell's interval."""
@@ -198,4 +205,5 @@ class Density:
         return in_chunks(lambda y: hidden(*level.inputs(y)), self._points(x), CHUNK_ROWS).numpy()
 
     def _points(self, x: Any) -> Tensor:
-        return gaps.central_points(self.latent, self.schema.encode(self.schema.values(x))).float()
+        filled = gaps.fill_centrally(self.latent, self.schema.encode(self.schema.values(x)))
+        return self.latent.transform.forward(filled)[0].float()

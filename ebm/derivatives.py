@@ -74,7 +74,7 @@ def derivatives(
     `no_grad` and inference mode.
     """
     if has_sweeps(net):
-        return net.sweep(x, sigma, directions, level)
+        return net.sweep(x, sigma, directions, level)  # type: ignore[attr-defined]
     return by_autograd(net, x, sigma, directions, level)
 
 
@@ -87,7 +87,7 @@ def by_autograd(
         x = x.clone().requires_grad_()
         sigma = None if sigma is None else sigma.clone().requires_grad_(level)
         value = energy(net, x, sigma)
-        inputs = (x, sigma) if level and sigma is not None else (x,)
+        inputs = [x, sigma] if level and sigma is not None else [x]
         gradient, *by_sigma = torch.autograd.grad(
             value.sum(),
             inputs,
@@ -103,4 +103,4 @@ def by_autograd(
                 curvature = curvature + (product * v).reshape(len(x), -1).sum(1)
         slope = by_sigma[0] * inputs[1].detach() if by_sigma else None
     parts = (value, gradient, curvature, slope)
-    return Derivatives(*(p if training or p is None else p.detach() for p in parts))
+    return Derivatives(*(p if training or p is None else p.detach() for p in parts))  # type: ignore[arg-type]

@@ -1,5 +1,7 @@
 """The scikit-learn face. It trains by the same code and defaults as the command line."""
 
+import math
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +20,9 @@ from ebm.nets import BUILT_IN
 from ebm.training.problem import Problem
 from ebm.training.recipe import Optimization
 
-CALIBRATION_SHARE = 0.2
+CALIBRATION_SHARE, MOST_CALIBRATION_ROWS = 0.2, 1999
+# Ranking rows needs a rougher density than likelihood does.
+MOST_DETECTOR_STEPS = 3000
 
 
 def _chosen(option: str, value: Any, known: dict[str, Any]) -> Any:
@@ -28,15 +32,25 @@ def _chosen(option: str, value: Any, known: dict[str, Any]) -> Any:
 
 
 class _Energy(BaseEstimator):
-    model: Any
-    loss: Any
-    noise: Any
-    transform_kind: str
-    max_steps: int | None
-    optimization: Optimization | None
-    accelerator: str
-    verbose: bool
-    random_state: Any
+    noise: Any = "ladder"
+    transform_kind = "auto"
+    optimization: Optimization | None = None
+
+    def __init__(
+        self,
+        model: Any = "mlp",
+        loss: Any = "ssm",
+        noise: Any = "ladder",
+        transform_kind: str = "auto",
+        max_steps: int | None = None,
+        optimization: Optimization | None = None,
+        accelerator: str = "auto",
+        verbose: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.model, self.loss, self.noise, self.transform_kind = model, loss, noise, transform_kind
+        self.max_steps, self.optimization, self.accelerator = max_steps, optimization, accelerator
+        self.verbose, self.random_state = verbose, random_state
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -59,15 +73,18 @@ class _Energy(BaseEstimator):
             return pd.DataFrame(X, columns=self.feature_names_in_)
         return X
 
-    def _fit(self, X: Any, sample_weight: Any, calibration_share: float, effort: float) -> Self:
+    def _fit(self, X: Any, sample_weight: Any, calibration_share: float, most_steps: float) -> None:
         from ebm.training import fit  # Lightning takes seconds to import, and scoring needs none
 
-        X, left_out = self._checked(X, reset=True), {}
+        X = self._checked(X, reset=True)
+        left_out: dict[str, str] = {}
         if isinstance(X, pd.DataFrame):
             frame, left_out = interpret(X.reset_index(drop=True), Format(), {})
         else:
             frame = pd.DataFrame(X, columns=[f"column_{j + 1}" for j in range(X.shape[1])])
-        weights = _check_sample_weight(sample_weight, frame, np.float64, ensure_non_negative=True)
+        weights = _check_sample_weight(
+            sample_weight, frame, dtype=np.float64, ensure_non_negative=True
+        )
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
@@ -77,7 +94,9 @@ class _Energy(BaseEstimator):
             if calibration_share
             else 0
         )
-        splits = split_frame(frame, seed, weights=torch.tensor(weights), test_rows=held)
+        splits = split_frame(
+            frame, seed, weights=torch.tensor(weights), test_rows=min(held, MOST_CALIBRATION_ROWS)
+        )
         if splits.left_out and not isinstance(X, pd.DataFrame):
             raise EBMError(f"These columns hold no values: {', '.join(splits.left_out)}.")
         module = fit.build(
@@ -89,13 +108,11 @@ class _Energy(BaseEstimator):
             self.optimization or Optimization(),
             seed,
             self.max_steps,
+            most_default_steps=most_steps,
         )
         fit.run(module, accelerator=self.accelerator, enable_progress_bar=self.verbose)
         self.density_, self.left_out_ = fit.finish(module), left_out | splits.left_out
-        self.density_.schema = type(splits.schema)(
-            splits.schema.columns, isinstance(X, pd.DataFrame)
-        )
-        return self
+        self.density_.schema = replace(splits.schema, named=isinstance(X, pd.DataFrame))
 
 
 class DensityEstimator(DensityMixin, _Energy):
@@ -115,24 +132,10 @@ class DensityEstimator(DensityMixin, _Energy):
     left_out_ : the DataFrame columns that were not modelled, each with the reason
     """
 
-    def __init__(
-        self,
-        model: Any = "mlp",
-        loss: Any = "ssm",
-        noise: Any = "ladder",
-        transform_kind: str = "auto",
-        max_steps: int | None = None,
-        optimization: Optimization | None = None,
-        accelerator: str = "auto",
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.model, self.loss, self.noise, self.transform_kind = model, loss, noise, transform_kind
-        self.max_steps, self.optimization, self.accelerator = max_steps, optimization, accelerator
-        self.verbose, self.random_state = verbose, random_state
-
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        return self._fit(X, sample_weight, calibration_share=0.0, effort=1.0)
+        self._fit(X, sample_weight, calibration_share=0.0, most_steps=math.inf)
+        self.density_.normalize(self.seed_)
+        return self
 
     def score_samples(self, X: Any) -> np.ndarray:
         """log p of each row, in nats."""
@@ -149,3 +152,50 @@ class DensityEstimator(DensityMixin, _Energy):
         seed = int(check_random_state(random_state).randint(2**31))
         schema, values = self.density_.schema, self.density_.sample_values(n_samples, seed)
         return schema.frame(values) if schema.named else schema.array(values)
+
+
+class OutlierDetector(OutlierMixin, _Energy):
+    """Flags rows unlike those that it was fitted on, at a chosen rate of false alarms.
+
+    A fifth of the rows serve only to calibrate the p-values. Signs are scikit-learn's: low scores
+    are strange, and `predict` gives −1 for an outlier. Other parameters are `DensityEstimator`'s.
+    """
+
+    def __init__(
+        self,
+        false_alarm_rate: float = 0.05,
+        model: Any = "mlp",
+        loss: Any = "ssm",
+        max_steps: int | None = None,
+        accelerator: str = "auto",
+        verbose: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.false_alarm_rate, self.model, self.loss = false_alarm_rate, model, loss
+        self.max_steps, self.accelerator = max_steps, accelerator
+        self.verbose, self.random_state = verbose, random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """`X` should hold ordinary rows, or mostly so."""
+        if not 0 < self.false_alarm_rate < 1:
+            raise EBMError(
+                f"false_alarm_rate must lie between 0 and 1, not {self.false_alarm_rate}."
+            )
+        self._fit(X, None, CALIBRATION_SHARE, MOST_DETECTOR_STEPS)
+        self.offset_ = -self.density_.outlier_rule.threshold(self.false_alarm_rate)
+        return self
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        rows = self._rows(X)
+        return -self.density_.outlier_score(rows)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Negative for an outlier."""
+        return self.score_samples(X) - self.offset_
+
+    def predict(self, X: Any) -> np.ndarray:
+        return np.where(self.decision_function(X) < 0, -1, 1)
+
+    def p_values(self, X: Any) -> np.ndarray:
+        rows = self._rows(X)
+        return self.density_.p_value(rows)

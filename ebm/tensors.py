@@ -1,5 +1,6 @@
 """Conversions at the edge of the package: users' arrays and seeds in, tensors out."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -29,11 +30,17 @@ def as_rows(x: Any, columns: int | None = None) -> Tensor:
     return rows
 
 
-def generator_for(seed: int | None, device: torch.device | str = "cpu") -> torch.Generator:
-    """A private stream. Without a seed it is drawn from torch's, so that calls differ."""
+def generator_for(
+    seed: int | None, purpose: str = "", device: torch.device | str = "cpu"
+) -> torch.Generator:
+    """A private stream. Without a seed it is drawn from torch's, so that calls differ.
+
+    One seed gives unrelated streams for different purposes, and none equals `torch.manual_seed`'s:
+    importance draws that replayed the data's own random numbers would bias log Z.
+    """
     if seed is None:
         seed = int(torch.randint(2**62, ()))
-    return torch.Generator(device).manual_seed(seed)
+    return torch.Generator(device).manual_seed(zlib.crc32(f"{purpose} {seed}".encode()))
 
 
 def normal_like(x: Tensor, generator: torch.Generator) -> Tensor:

@@ -1,9 +1,11 @@
 """ebm score"""
 
 import logging
+import math
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
 from ebm.cli.config import Settings
 from ebm.cli.rowwise import Chunk, share, stream
@@ -28,16 +30,16 @@ def run(settings: Settings) -> None:
     rate = share(settings, "false_alarm_rate")
 
     def job(density: Density) -> Callable[[Chunk], None]:
-        if (smallest := density.p_value_of_scores(np.array([np.inf]))[0]) > rate:
-            log.warning(
-                "No row can be flagged at %g: the calibration rows allow p >= %.3g.", rate, smallest
-            )
+        rule = density.outlier_rule
+        if math.isinf(rule.threshold(rate)):
+            count = len(rule.calibration)
+            log.warning("No row can be flagged at %g with only %d calibration rows.", rate, count)
         if not density.log_z.converged:
             log.warning("log_density is left empty, since %s.", density.log_z.failure)
 
         def work(chunk: Chunk) -> None:
             scores = density.outlier_score(chunk.rows)
-            p_values = density.p_value_of_scores(scores)
+            p_values = rule.p_values(torch.from_numpy(scores)).numpy()
             flagged, blamed = p_values <= rate, np.full(len(scores), "", dtype=object)
             if flagged.any():
                 blamed[flagged] = _most_responsible(

@@ -28,6 +28,7 @@ SECTIONS = ("data", "model", "loss", "noise", "optim", "trainer")
 
 def run(settings: Settings) -> None:
     stored = None
+    config: dict[str, Any]
     if settings["resume"]:
         last = checkpoint.locate(settings["resume"], checkpoint.LAST)
         stored = checkpoint.read(last)
@@ -158,6 +159,7 @@ def _train(
             checkpoints.validated(module)
         log.info("Normalising and evaluating.")
         density = fit.finish(module)
+        density.normalize(seed)
         checkpoints.save_best(module, density)
         metrics, drawn = write_results(folder, density, splits, rivals, module.history, seed)
         board.pictures(drawn, module.steps_done, "final/")

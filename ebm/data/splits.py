@@ -13,6 +13,8 @@ from ebm.transforms.schema import Schema
 
 # Rows repeat by chance, not by copying, if shuffled columns repeat at least this share as often.
 CHANCE_SHARE = 0.25
+# So does a row that is this common, such as all zeros: new data will hold it as well.
+HEAP_SHARE, HEAP_CONTRAST = 0.02, 20
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,11 @@ def copy_groups(values: Tensor) -> Tensor:
         return torch.arange(n)
     shuffled = torch.stack([cells[torch.randperm(n, generator=generator)] for cells in values.T], 1)
     chance_repeats = n - 1 - int(label(shuffled).max())
-    return torch.arange(n) if chance_repeats >= CHANCE_SHARE * repeats else labels
+    if chance_repeats >= CHANCE_SHARE * repeats:
+        return torch.arange(n)
+    counts = labels.bincount()
+    heap = counts[labels] >= max(HEAP_SHARE * n, HEAP_CONTRAST * int(counts.median()))
+    return torch.where(heap, len(counts) + torch.arange(n), labels).unique(return_inverse=True)[1]
 
 
 def merge_groups(first: Tensor, second: Tensor) -> Tensor:
@@ -96,6 +102,8 @@ def deal(groups: Tensor, sizes: list[int], generator: torch.Generator) -> list[T
     """Row indices for training and then for each held-out size, in whole groups, shuffled."""
     _, groups, counts = groups.unique(return_inverse=True, return_counts=True)
     order = torch.randperm(len(counts), generator=generator)
+    # A group too large for any held-out split goes last, and so to training.
+    order = order[(counts[order] > max(sizes)).byte().argsort(stable=True)]
     part, cursor = torch.zeros_like(counts), 0
     for number, size in enumerate(sizes, start=1):
         if size:

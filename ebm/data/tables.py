@@ -88,7 +88,7 @@ def split_frame(
         raise EBMError(
             f"Found {n} sample(s) to learn from; at least {FEWEST_ROWS} rows are needed."
         )
-    generator = generator_for(seed)
+    generator = generator_for(seed, "data")
     labels = copy_groups(
         torch.tensor(np.stack([c.factorize()[0] for _, c in frame.items()], 1)).double()
     )

@@ -14,11 +14,13 @@ from ebm.density import Density
 from ebm.evaluation import metrics
 from ebm.evaluation.rivals import Rival, distinct
 from ebm.samplers import HMC, MALA, Ladder, Langevin, effective_sample_size, r_hat, run_chains
+from ebm.samplers.state import Kernel
 from ebm.tensors import generator_for
 from ebm.transforms.transform import Transform
 
 SAMPLES, SCORE_EVALUATIONS, SCORE_STEP = 2000, 8000, 0.01
 CHAINS, WARM_UP, DRAWS = 32, 60, 120
+KERNELS: dict[str, Kernel] = {"langevin": Langevin(), "mala": MALA(), "hmc": HMC()}
 FEWEST_COMPLETE_ROWS = 30
 
 LogProb = Callable[[Tensor], Tensor]
@@ -129,7 +131,7 @@ def _two_samples(
 
 def _samplers(density: Density, start: Tensor, seed: int) -> dict[str, dict[str, float]]:
     found = {}
-    for name, kernel in {"langevin": Langevin(), "mala": MALA(), "hmc": HMC()}.items():
+    for name, kernel in KERNELS.items():
         chains = run_chains(density.latent.level, start, kernel, WARM_UP, DRAWS, seed)
         found[name] = {
             "acceptance": chains.acceptance,

@@ -21,7 +21,8 @@ h2 { font-size: 1.15rem; margin: 2.2rem 0 .3rem }
 p { color: #4a535e; max-width: 48rem; margin: .3rem 0 .8rem }
 img { max-width: 100% }
 div, pre { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+td { white-space: nowrap }
 th, td { padding: .3rem .8rem; border-bottom: 1px solid #d8dee4; text-align: right }
 th:first-child, td:first-child { text-align: left }
 """

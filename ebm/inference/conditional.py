@@ -1,6 +1,6 @@
 """Sampling with some cells held fixed."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from ebm.samplers.proposal import Proposal
 from ebm.samplers.strategies import Sampler, Target
 
 
-class Restricted(NamedTuple):
+@dataclass(frozen=True)
+class Restricted:
     """z ↦ E(origin + z @ basis)."""
 
     energy: Energy

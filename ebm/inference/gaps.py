@@ -102,9 +102,11 @@ def marginal_log_density(latent: Latent, x: Tensor, draws: int) -> Tensor:
     return result
 
 
-def central_points(latent: Latent, x: Tensor) -> Tensor:
-    """y for each row, with any gap at the guide's conditional mean."""
+def fill_centrally(latent: Latent, x: Tensor) -> Tensor:
+    """`x` with each gap at the guide's conditional mean."""
+    if not x.isnan().any():
+        return x
     w = latent.transform.columnwise(x)[0]
     for rows, draws, _ in completions(latent.column_guide, w, Noise.shared(32, w.shape[1])):
         w[rows] = draws.mean(1)
-    return w @ latent.transform.matrix
+    return torch.where(x.isnan(), latent.transform.columnwise_inverse(w), x)

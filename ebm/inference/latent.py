@@ -1,12 +1,14 @@
 """The model in the network's coordinates: what every kind of inference starts from."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ebm.baselines.mixture import Mixture
+from ebm.nets import BUILT_IN
 from ebm.nets.level import Level
 from ebm.samplers.proposal import Proposal
 from ebm.samplers.strategies import Target
@@ -28,6 +30,13 @@ class Latent:
     def column_guide(self) -> Mixture:
         """The guide before the columns are mixed, where a cell of a row is one coordinate."""
         return self.guide.mapped(self.transform.inverse_matrix, torch.zeros(()))
+
+    @cached_property
+    def precise(self) -> "Latent":
+        """With a built-in network in float64, so that rounding cannot tie a row to its batch."""
+        if type(self.level.net) not in BUILT_IN.values():
+            return self
+        return replace(self, level=replace(self.level, net=copy.deepcopy(self.level.net).double()))
 
     def log_density(self, x: Tensor) -> Tensor:
         """log p(x) + log Z, for complete coordinates."""

@@ -1,6 +1,7 @@
 """Refuse, by name, the layers that make score matching silently wrong."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,7 @@ class _Calls(TorchFunctionMode):
         super().__init__()
         self.names: set[str] = set()
 
-    def __torch_function__(self, func, types, args=(), kwargs=None):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.names.add(getattr(func, "__name__", "").rstrip("_"))
         return func(*args, **(kwargs or {}))
 

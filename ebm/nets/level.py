@@ -74,6 +74,7 @@ class Level:
 
     @torch.no_grad()
     def sweep(self, y: Tensor, *_: object) -> Derivatives:
+        y = y.clamp(-FARTHEST, FARTHEST)
         found, (height, slope) = derivatives(self.net, *self.inputs(y)), self.wall(y)
         gradient = found.gradient.to(y) * self.stretch + slope
         return Derivatives(found.value.to(y) + height, gradient, None, None)

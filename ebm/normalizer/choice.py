@@ -1,40 +1,64 @@
 """Quadrature, else importance sampling, else annealing."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ebm.baselines.gmm import GMM
+from ebm.baselines.base import finite_rows, tuning_split
 from ebm.baselines.mixture import Mixture
-from ebm.derivatives import Energy
+from ebm.baselines.rough import rough_fit
+from ebm.derivatives import Derivatives, Energy, derivatives
 from ebm.normalizer.annealing import by_annealing
 from ebm.normalizer.estimate import LogZ
 from ebm.normalizer.importance import by_importance
 from ebm.normalizer.quadrature import by_quadrature
 from ebm.samplers.proposal import Proposal
 from ebm.tensors import generator_for
+from ebm.transforms.transform import Transform
 
 
 @torch.no_grad()
-def estimate_log_z(
-    energy: Energy, samples: Tensor, guide: Mixture | None = None, seed: int | None = 0
-) -> LogZ:
-    """log ∫ exp(−energy), for an energy over float32 rows (B, d).
-
-    `samples` (n, d) should come from the density, at least roughly: reverse annealing starts from
-    them, and unless a `guide` is given, a mixture fitted to them serves as the proposal.
-    """
-    if guide is None:
-        guide = (
-            GMM(restarts=1, max_components=64, tol=3e-3, random_state=seed).fit(samples).mixture_
-        )
+def guided_log_z(energy: Energy, guide: Mixture, samples: Tensor, seed: int | None) -> LogZ:
+    """`guide` roughly fits the density, and reverse annealing starts from `samples`."""
     if guide.dim <= 2:
         return by_quadrature(energy, guide)
-    generator, proposal = generator_for(seed), Proposal(guide)
+    generator, proposal = generator_for(seed, "normalizer"), Proposal(guide)
     quick = by_importance(energy, proposal, generator)
     if quick.converged:
         return quick
     slow = by_annealing(energy, proposal, samples.float(), generator)
     failure = slow.failure and f"{quick.failure}, and {slow.failure}"
     return replace(slow, failure=failure, diagnostics=quick.diagnostics | slow.diagnostics)
+
+
+def estimate_log_z(energy: Energy, samples: Any, seed: int | None = 0) -> LogZ:
+    """log ∫ exp(−energy), for any energy over float32 rows (B, d).
+
+    `samples` (n, d) must come from the density, at least roughly. Like a table, they are given a
+    transform and a mixture, and the integral is taken in the transformed coordinates.
+    """
+    rows, held = tuning_split(finite_rows(samples), None, seed)
+    transform, guide = rough_fit(rows, held, ("whiten", "warp"), seed)
+    return guided_log_z(Transformed(energy, transform), guide, transform.forward(held)[0], seed)
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """The energy of y = transform(x), which has the same normaliser."""
+
+    energy: Energy
+    transform: Transform
+
+    def __call__(self, y: Tensor) -> Tensor:
+        x = self.transform.inverse(y)
+        return self.energy(x.float()) + self.transform.forward(x)[1].to(y)
+
+    def sweep(self, y: Tensor, *_: object) -> Derivatives:
+        x = self.transform.inverse(y)
+        found = derivatives(self.energy, x.float())
+        volume = derivatives(lambda rows: self.transform.forward(rows)[1], x)
+        by_column = (found.gradient + volume.gradient) / self.transform.columnwise(x)[1].exp()
+        gradient = by_column @ self.transform.inverse_matrix.T
+        return Derivatives((found.value + volume.value).to(y), gradient.to(y), None, None)

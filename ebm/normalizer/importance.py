@@ -14,7 +14,7 @@ from ebm.tensors import in_chunks
 
 ROUND_DRAWS, MOST_ROUNDS = 50_000, 6
 WANTED_STDERR = 0.005
-SMALLEST_EFFECTIVE_SIZE = 2500  # a standard error of 0.02
+SMALLEST_EFFECTIVE_SIZE = 4000  # a standard error of 0.016
 
 
 def log_mean_weight(log_weights: Tensor) -> tuple[float, float]:
@@ -62,5 +62,7 @@ def by_importance(energy: Energy, proposal: Proposal, generator: torch.Generator
         failure = f"{len(log_weights)} importance draws were worth only {size:.0f}"
     elif not k < limit:
         failure = f"the importance weights are heavy-tailed (Pareto k = {k:.2f})"
+    # Past k = ½ the weights' variance is infinite and the estimated error runs low.
+    stderr *= 1 + 5 * min(max(k - 0.5, 0.0), 0.5)
     diagnostics = {"draws": len(log_weights), "effective_size": size, "pareto_k": k}
     return LogZ(value, stderr, "importance", failure, diagnostics)

@@ -52,7 +52,10 @@ def run_chains(
     thin: int = 1,
 ) -> Chains:
     """Run one chain from each row of `start`. The step is tuned in warm-up and then held fixed."""
-    mover, state = Mover(kernel, generator_for(seed, start.device)), State.at(energy, start)
+    mover, state = (
+        Mover(kernel, generator_for(seed, "chains", start.device)),
+        State.at(energy, start),
+    )
     for step in range(warmup):
         state = mover.move(energy, state, gain=min(1.0, 3 / math.sqrt(step + 1)) / 2)
     kept, accepted = [], 0.0

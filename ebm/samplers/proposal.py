@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,7 +56,8 @@ class Proposal:
         return self.mixture.sample(n, generator, torch.where(heavy, chi_squared.rsqrt(), 1)).float()
 
 
-class Bridge(NamedTuple):
+@dataclass(frozen=True)
+class Bridge:
     """The energy (1 − β)·start + β·end."""
 
     start: Energy

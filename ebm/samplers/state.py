@@ -33,7 +33,8 @@ class State(NamedTuple):
 
 
 class Kernel(Protocol):
-    target_acceptance: float
+    @property
+    def target_acceptance(self) -> float: ...
 
     def step(
         self, energy: Energy, state: State, size: Tensor, generator: torch.Generator

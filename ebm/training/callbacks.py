@@ -28,7 +28,8 @@ class _Watcher(lightning.Callback):
     def validated(self, module: EnergyModule) -> None:
         raise NotImplementedError
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        module: EnergyModule = pl_module
         if module.validation_due:
             self.validated(module)
 
@@ -75,7 +76,8 @@ class Board(_Watcher):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self.clock = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        module: EnergyModule = pl_module
         step = module.steps_done
         if step % self.every == 0 or module.validation_due:
             terms = {f"loss/{name}": term.item() for name, term in module.terms.items()}

@@ -1,4 +1,4 @@
-"""From a prepared problem to a normalised density."""
+"""From a prepared problem to a density."""
 
 import copy
 import logging
@@ -43,6 +43,7 @@ def build(
     seed: int,
     max_steps: int | None = None,
     val_check_interval: int | None = None,
+    most_default_steps: float = math.inf,
 ) -> EnergyModule:
     """Fill in every omitted setting from the data. A given network is copied, never changed."""
     for name, count in (("max_steps", max_steps), ("val_check_interval", val_check_interval)):
@@ -68,7 +69,7 @@ def build(
         path = check_network(net, probe, loss.needs_curvature)
     members = net.members if isinstance(net, MLP) else 1
     batch_size = optimization.batch_size or recipe.member_batch * members
-    steps = max_steps or recipe.steps
+    steps = max_steps or int(min(recipe.steps, most_default_steps))
     decay = optimization.weight_decay
     schedule = Schedule(
         steps,
@@ -161,7 +162,7 @@ def run(module: EnergyModule, callbacks: Sequence[lightning.Callback] = (), **op
 
 
 def finish(module: EnergyModule) -> Density:
-    """The best weights at their best σ, normalised, and calibrated on the test rows if any."""
+    """The best weights at their best σ, with p-values calibrated on the test rows."""
     problem, seed, net = module.problem, module.schedule.seed, module.averaged.cpu()
     assert module.best is not None
     if not math.isfinite(module.best.merit):
@@ -173,7 +174,6 @@ def finish(module: EnergyModule) -> Density:
     if len(sigmas) > 1:
         sigma = Validator(problem, sigmas, FINAL_DRAWS, seed)(net, sigma).sigma
     density = problem.density(net, sigma, module.top_sigma)
-    density.normalize(seed)
-    if len(problem.splits.test):
-        density.calibrate(problem.splits.test.values)
+    splits = problem.splits
+    density.calibrate(torch.cat([splits.val.values, splits.train.values]), splits.test.values)
     return density

@@ -73,7 +73,8 @@ class EnergyModule(lightning.LightningModule):
         return [getattr(holder, "sigma", 0.0)]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        matrices, others = [], []
+        matrices: list[Tensor] = []
+        others: list[Tensor] = []
         for name, parameter in self.net.named_parameters():
             (matrices if parameter.ndim > 1 and "bias" not in name else others).append(parameter)
         groups: list[dict[str, Any]] = [
@@ -89,7 +90,8 @@ class EnergyModule(lightning.LightningModule):
         return range(self.steps_done, self.schedule.steps)
 
     def on_train_start(self) -> None:
-        self.trained, self.averages = list(self.net.parameters()), list(self.averaged.parameters())
+        self.trained: list[Tensor] = list(self.net.parameters())
+        self.averages: list[Tensor] = list(self.averaged.parameters())
         self.rows, weights = self.problem.y.to(self.trained[0]), self.problem.splits.train.weights
         self.cumulative_weights = (weights.cumsum(0) / weights.sum()).to(self.device)
         if self.best is None:

@@ -5,6 +5,8 @@ from typing import Any
 import lightning
 from tqdm.auto import tqdm
 
+from ebm.training.module import EnergyModule
+
 
 class ProgressBar(lightning.Callback):
     """Lightning's own counts epochs and optimiser steps, and a run here is neither."""
@@ -18,8 +20,9 @@ class ProgressBar(lightning.Callback):
             mininterval=0.5,
         )
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
-        if module.validation_due:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        module: EnergyModule = pl_module
+        if module.validation_due and module.latest:
             self.bar.set_postfix_str(
                 f"validation {module.latest.log_likelihood:.3f}", refresh=False
             )

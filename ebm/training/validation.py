@@ -38,7 +38,7 @@ class Validator:
             log_det + problem.splits.schema.log_stretch(self.rows.values),
         )
         self.proposal = Proposal(problem.guide)
-        self.draws = self.proposal.sample(draws, generator_for(seed))
+        self.draws = self.proposal.sample(draws, generator_for(seed, "validation"))
         self.proposal_energy = self.proposal(self.draws)
 
     @torch.no_grad()

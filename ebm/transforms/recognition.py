@@ -30,8 +30,10 @@ def numeric(name: str, values: Tensor, kind: str | None = None) -> Column:
         return Column(name, kind)
     grid = _grid(distinct, counts)
     few = len(distinct) <= FEW_LEVELS and len(values) >= 5 * len(distinct)
+    # A few well-used values off any close grid are a menu (doses, codes) rather than a scale.
     dense = grid is not None and round((high - low) / grid) <= 2 * len(distinct)
-    if kind is None and few and (len(distinct) == 2 or not dense):
+    menu = len(distinct) == 2 or (not dense and counts.min() >= 5)
+    if kind is None and few and menu:
         return categorical(name, distinct.tolist())
     if kind == "integer":
         grid, decimals = 1.0, 0

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -28,15 +29,20 @@ class Warp:
         slope = (self.amplitudes / self.widths / t.hypot(t.new_ones(()))).sum(-1)
         return (self.amplitudes * t.asinh()).sum(-1) + self.offsets, slope.log()
 
-    def inverse(self, w: Tensor) -> Tensor:
-        """Newton's method, started from a table of the warp and kept inside its bracket."""
-        ticks = torch.linspace(-1, 1, 4097, dtype=w.dtype)
+    @cached_property
+    def _table(self) -> tuple[Tensor, Tensor]:
+        ticks = torch.linspace(-1, 1, 8193, dtype=self.offsets.dtype)
         grid = (ticks * (2 + (FARTHEST - 2) * ticks**4)).sinh()
-        table = self.forward(grid[:, None])[0].T.contiguous()
-        above = torch.searchsorted(table, w.T.contiguous()).T.clamp(1, len(grid) - 1)
-        low, high = grid[above - 1], grid[above]
-        x = (low + high) / 2
-        for _ in range(4):
+        return grid, self.forward(grid[:, None])[0].T.contiguous()
+
+    def inverse(self, w: Tensor) -> Tensor:
+        """Interpolate in a table of the warp, then take Newton steps inside that cell."""
+        grid, table = self._table
+        above = torch.searchsorted(table, w.T.contiguous()).clamp(1, len(grid) - 1)
+        start, end = table.gather(1, above - 1).T, table.gather(1, above).T
+        low, high = grid[above.T - 1], grid[above.T]
+        x = low.lerp(high, ((w - start) / (end - start)).clamp(0, 1))
+        for _ in range(2):
             value, log_slope = self.forward(x)
             x = (x - (value - w) * (-log_slope).exp()).clamp(low, high)
         return x
