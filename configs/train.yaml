@@ -12,6 +12,7 @@ seed: 0
 out: null # the run's folder; by default a new one under runs/
 resume: null # a run's folder, to continue it
 transform: auto # or fine, warp, whiten, standardize, none
+anchor: null # retry from a mixture if one clearly wins; by default, unless trainer.max_steps is set
 optim:
   _target_: ebm.training.recipe.Optimization
   lr: 0.004

@@ -24,7 +24,7 @@ from ebm.transforms.schema import Schema, find_columns
 
 CHUNK_ROWS = 8192
 CELL_POINTS, GAP_DRAWS = 8, 64
-EXPLORERS = 4096
+EXPLORERS, ANNEALING_CHAINS = 4096, 384
 
 
 @dataclass
@@ -57,8 +57,9 @@ class Density:
             # to cover it keeps that mass from going uncounted, which would flatter the likelihood.
             samples = Ladder(jumps=4).draw(latent.target, EXPLORERS, generator_for(seed))
             size = max(1, min(24, EXPLORERS // (2 * guide.dim**2)))
-            guide = guide.joined(GMM(size, ridge=0.01, restarts=1, tol=3e-3).fit(samples).mixture_)
-        self.normalizer = guided_log_z(latent.level, guide, samples, seed)
+            found = GMM(size, ridge=0.01, restarts=1, tol=3e-3).fit(samples).mixture_
+            guide = guide.joined(found, 0.3)
+        self.normalizer = guided_log_z(latent.level, guide, samples, seed, ANNEALING_CHAINS)
         return self.normalizer
 
     def energy(self, x: Any) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.base import BaseEstimator, DensityMixin, OutlierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
@@ -16,7 +16,7 @@ from ebm.data.reading import Format
 from ebm.data.tables import calibration_rows, split_frame
 from ebm.errors import EBMError
 from ebm.losses import LOSSES, NOISES
-from ebm.nets import BUILT_IN
+from ebm.nets import MLP
 from ebm.training.problem import Problem
 from ebm.training.recipe import Optimization
 
@@ -101,7 +101,9 @@ class _Energy(BaseEstimator):
             raise EBMError(f"These columns hold no values: {', '.join(splits.left_out)}.")
         module = fit.build(
             Problem.prepare(splits, self.transform_kind, seed),
-            _chosen("model", self.model, BUILT_IN) if isinstance(self.model, str) else self.model,
+            _chosen("model", self.model, {"mlp": MLP})
+            if isinstance(self.model, str)
+            else self.model,
             {},
             _chosen("loss", self.loss, LOSSES)() if isinstance(self.loss, str) else self.loss,
             _chosen("noise", self.noise, NOISES)() if isinstance(self.noise, str) else self.noise,
@@ -111,7 +113,10 @@ class _Energy(BaseEstimator):
             most_default_steps=most_steps,
         )
         fit.run(module, accelerator=self.accelerator, enable_progress_bar=self.verbose)
-        self.density_, self.left_out_ = fit.finish(module), left_out | splits.left_out
+        self.density_, self.left_out_ = (
+            fit.finish(module, anchor=self.max_steps is None),
+            left_out | splits.left_out,
+        )
         self.density_.schema = replace(splits.schema, named=isinstance(X, pd.DataFrame))
 
 

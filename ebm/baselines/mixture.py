@@ -78,10 +78,10 @@ class Mixture:
         spread = self.covariances + offsets[:, :, None] * offsets[:, None]
         return mean, torch.einsum("k,kij->ij", self.weights, spread)
 
-    def joined(self, other: "Mixture") -> "Mixture":
-        """Half of this and half of the other."""
+    def joined(self, other: "Mixture", share: float) -> "Mixture":
+        """This mixture, with `share` of its mass given to the other."""
         return Mixture(
-            torch.cat([self.weights, other.weights]) / 2,
+            torch.cat([(1 - share) * self.weights, share * other.weights]),
             torch.cat([self.means, other.means]),
             torch.cat([self.covariances, other.covariances]),
         )

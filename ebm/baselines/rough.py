@@ -9,7 +9,7 @@ from ebm.baselines.gmm import GMM
 from ebm.baselines.mixture import Mixture
 from ebm.transforms.transform import Transform
 
-MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 20_000, 2**22, 2000
+MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 20_000, 2**24, 2000
 
 
 def rough_fit(

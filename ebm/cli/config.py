@@ -79,6 +79,8 @@ def jobs(command: str, arguments: list[str]) -> Iterator[Settings]:
             literal[key] = value
         else:
             for_hydra.append(f"++{key}={value}" if key.startswith(OPEN) else override)
+    if "resume" in literal and any(key.startswith("data.") for key in literal):
+        for_hydra.append("data=table")  # to say where the files are now
     try:
         sweep = [for_hydra]
         if len(overrides) < len(arguments):

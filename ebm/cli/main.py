@@ -49,7 +49,11 @@ def _dispatch(command: str, arguments: list[str]) -> None:
         print(f"ebm {command}: {COMMANDS[command]}\n\n{config.help_text(command)}")
         return
     logger = logging.getLogger("ebm")
-    logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False
+    logger.addHandler(handler := logging.StreamHandler(sys.stdout))
     logger.setLevel(logging.INFO)
-    for settings in config.jobs(command, arguments):
-        importlib.import_module(f"ebm.cli.{command}").run(settings)
+    try:
+        for settings in config.jobs(command, arguments):
+            importlib.import_module(f"ebm.cli.{command}").run(settings)
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)

@@ -138,6 +138,8 @@ def _train(
     fit.make_trainer(**options)  # a wrong setting should fail before a folder exists
     folder = folder or _claim_folder(config["out"])
     config["out"] = str(folder)
+    if config["anchor"] is None:
+        config["anchor"] = config["trainer"]["max_steps"] is None
     config["trainer"]["max_steps"] = schedule.steps
     config["optim"] |= {"batch_size": schedule.batch_size, "weight_decay": schedule.weight_decay}
     if config["model"]["_target_"].startswith("ebm."):
@@ -158,7 +160,7 @@ def _train(
         if not module.validation_due:
             checkpoints.validated(module)
         log.info("Normalising and evaluating.")
-        density = fit.finish(module)
+        density = fit.finish(module, config["anchor"])
         density.normalize(seed)
         checkpoints.save_best(module, density)
         metrics, drawn = write_results(folder, density, splits, rivals, module.history, seed)

@@ -1,5 +1,6 @@
 """From the cells of a frame to numbers and categories, with the reason for any column left out."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,6 +15,7 @@ from ebm.transforms.schema import Schema, find_columns, label_key
 TYPES = ("continuous", "rounded", "integer", "categorical")
 MOST_CATEGORIES = 1000
 SAMPLE_ROWS = 5000
+TOTAL = r"(grand )?(totals?|sum|average|mean):?"
 
 
 class Speller:
@@ -96,11 +98,23 @@ def interpret(
     return pd.DataFrame(kept, index=frame.index), left_out
 
 
+def without_total(frame: pd.DataFrame) -> pd.DataFrame:
+    """Drop a spreadsheet's closing row of sums, which would be learnt as one enormous case."""
+    for name, cell in frame.iloc[-1].items():
+        if (
+            isinstance(cell, str)
+            and re.fullmatch(TOTAL, label_key(cell))
+            and (frame[name] == cell).sum() == 1
+        ):
+            return frame[:-1]
+    return frame
+
+
 def _why_not_numbers(name: str, seen: pd.Series) -> str | None:
     if len(seen) < 20 or not seen.is_unique or not (seen == seen.round()).all():
         return None
     counts_rows = (seen.diff().iloc[1:] == 1).all()
-    last_word = label_key(name.replace("_", " ")).split()[-1:]
+    last_word = label_key(name).split()[-1:]
     named_so = last_word in (["id"], ["index"], ["key"]) or name.endswith(("Id", "ID"))
     return "an identifier" if counts_rows or named_so else None
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ebm.data.filling import fill_gaps
-from ebm.data.interpreting import MOST_CATEGORIES, Speller, conform, interpret
+from ebm.data.interpreting import MOST_CATEGORIES, Speller, conform, interpret, without_total
 from ebm.data.reading import Format, read_table
 from ebm.data.splits import Rows, Splits, copy_groups, deal, merge_groups
 from ebm.errors import EBMError
@@ -37,7 +37,7 @@ def table(
     if path is None:
         raise EBMError("data=table needs a file: add data.path=FILE.")
     how = Format(**form)
-    raw = read_table(path, how)
+    raw = without_total(whole := read_table(path, how))
 
     def named(wanted: Sequence[str]) -> list[str]:
         return [raw.columns[j] for j in find_columns(list(map(str, wanted)), list(raw.columns))]
@@ -56,11 +56,12 @@ def table(
     def reader(file: str | None) -> Any:
         if file is None:
             return None
-        cells = read_table(file, how)
+        cells = without_total(read_table(file, how))
         return lambda schema: conform(cells, schema, Speller(cells, how))
 
     splits = split_frame(frame, seed, kinds, groups, val=reader(val_path), test=reader(test_path))
-    return replace(splits, left_out=left_out | unusable | splits.left_out)
+    notes = splits.notes + ["The last row holds totals, and is left out."] * (len(raw) < len(whole))
+    return replace(splits, left_out=left_out | unusable | splits.left_out, notes=notes)
 
 
 def split_frame(

@@ -13,6 +13,7 @@ from ebm.data.splits import Rows, Splits
 from ebm.density import Density
 from ebm.evaluation import metrics
 from ebm.evaluation.rivals import Rival, distinct
+from ebm.nets.anchored import Anchored
 from ebm.samplers import HMC, MALA, Ladder, Langevin, effective_sample_size, r_hat, run_chains
 from ebm.samplers.state import Kernel
 from ebm.tensors import generator_for
@@ -48,11 +49,14 @@ def compare(density: Density, splits: Splits, rivals: dict[str, Rival], seed: in
         for name in rivals.keys() - shown.keys():
             if (plain := name.removesuffix("_transformed")) in by_model:
                 by_model[name] = by_model[plain]
+    start = ", started from a GMM" * isinstance(latent.level.net, Anchored)
     found |= {
         "log_z": dataclasses.asdict(log_z),
         "samplers": _samplers(density, y[:CHAINS], seed),
         "rows": {"train": len(splits.train), "validation": len(splits.val), "test": len(test)},
-        "settings": {"ebm": f"sigma {latent.level.sigma:.2g}, transform {latent.transform.kind}"}
+        "settings": {
+            "ebm": f"sigma {latent.level.sigma:.2g}, transform {latent.transform.kind}{start}"
+        }
         | {name: rival.setting for name, rival in shown.items()},
     }
     return Comparison(found, log_probs, samples)

@@ -74,7 +74,7 @@ def densities(splits: Splits, log_probs: Mapping[str, LogProb]) -> Figure:
     if len(columns) == 1:
         figure, (panel,) = _panels(1, 1, 7, 3.5)
         grid = _grid(splits, 600)
-        panel.hist(x[:, 0], 60, _span(x[:, 0]), density=True, color=DATA_COLOUR, alpha=0.4)
+        panel.hist(x[:, 0], 60, range=_span(x[:, 0]), density=True, color=DATA_COLOUR, alpha=0.4)
         for name, log_prob in log_probs.items():
             panel.plot(grid, log_prob(grid).exp(), **_style(name))
         _label(panel, columns, x, "Density over the training rows")

@@ -12,14 +12,13 @@ from ebm.samplers.chains import Mover, anneal
 from ebm.samplers.hmc import HMC
 from ebm.samplers.proposal import Proposal, bridge
 
-CHAINS = 2048
 TEMPERATURES = (16, 32, 64, 128, 256)
-WANTED_STDERR = 0.015
+WANTED_SPREAD = 0.8  # of the weights about their mean of one
 LARGEST_STDERR = 0.1
 
 
 def by_annealing(
-    energy: Energy, proposal: Proposal, samples: Tensor, generator: torch.Generator
+    energy: Energy, proposal: Proposal, samples: Tensor, chains: int, generator: torch.Generator
 ) -> LogZ:
     """Double the temperatures until the estimate holds still and reverse annealing agrees.
 
@@ -34,15 +33,15 @@ def by_annealing(
     coarse, coarse_error = math.nan, math.nan
     for temperatures in TEMPERATURES:
         path = bridge(proposal, energy, temperatures)
-        value, error = run(path, proposal.sample(CHAINS, generator))
+        value, error = run(path, proposal.sample(chains, generator))
         diagnostics = {"temperatures": temperatures, "at_half_the_temperatures": coarse}
         failure, stderr = None, error
         if not error < LARGEST_STDERR:
             failure = f"annealing has a standard error of {error:.2f}"
         elif not abs(value - coarse) < 3 * math.hypot(error, coarse_error):
             failure = f"annealing gave {coarse:.3f}, then {value:.3f} at twice the temperatures"
-        elif error < WANTED_STDERR or temperatures == TEMPERATURES[-1]:
-            reverse, reverse_error = run(path[::-1], samples[:CHAINS])
+        elif error * math.sqrt(chains) < WANTED_SPREAD or temperatures == TEMPERATURES[-1]:
+            reverse, reverse_error = run(path[::-1], samples[:chains])
             diagnostics["reverse"], gap = -reverse, abs(value + reverse)
             stderr = math.hypot(error, gap / 2)
             if gap < 3 * math.hypot(error, reverse_error) and stderr < LARGEST_STDERR:

@@ -20,7 +20,9 @@ from ebm.transforms.transform import Transform
 
 
 @torch.no_grad()
-def guided_log_z(energy: Energy, guide: Mixture, samples: Tensor, seed: int | None) -> LogZ:
+def guided_log_z(
+    energy: Energy, guide: Mixture, samples: Tensor, seed: int | None, chains: int = 2048
+) -> LogZ:
     """`guide` roughly fits the density, and reverse annealing starts from `samples`."""
     if guide.dim <= 2:
         return by_quadrature(energy, guide)
@@ -28,7 +30,7 @@ def guided_log_z(energy: Energy, guide: Mixture, samples: Tensor, seed: int | No
     quick = by_importance(energy, proposal, generator)
     if quick.converged:
         return quick
-    slow = by_annealing(energy, proposal, samples.float(), generator)
+    slow = by_annealing(energy, proposal, samples.float(), chains, generator)
     failure = slow.failure and f"{quick.failure}, and {slow.failure}"
     return replace(slow, failure=failure, diagnostics=quick.diagnostics | slow.diagnostics)
 

@@ -98,7 +98,7 @@ class Board(_Watcher):
         likelihoods = {"ebm": module.latest.log_likelihood} | self.baselines
         self.scalars({f"validation/log_likelihood/{n}": v for n, v in likelihoods.items()}, step)
         self.scalars({"validation/sigma": module.latest.sigma}, step)
-        if step == steps or step - self.pictured >= max(steps / PICTURES_A_RUN, 200):
+        if module.finished or step - self.pictured >= max(steps / PICTURES_A_RUN, 200):
             self.pictures(_progress_pictures(module), step)
             self.pictured = step
 

@@ -19,6 +19,7 @@ from ebm.errors import EBMError
 from ebm.losses.noise import FixedNoise, Noise, NoiseLadder
 from ebm.losses.objective import Objective
 from ebm.nets import MLP, make_network
+from ebm.nets.anchored import Anchored
 from ebm.nets.inspection import check_network
 from ebm.training.module import EnergyModule, Schedule
 from ebm.training.problem import Problem
@@ -28,9 +29,10 @@ from ebm.training.validation import Validator
 
 log = logging.getLogger(__name__)
 
-VALIDATIONS, MOST_STEPS_BETWEEN_VALIDATIONS = 12, 1000
+VALIDATIONS, MOST_STEPS_BETWEEN_VALIDATIONS = 16, 1000
 TRIAL_SIGMAS, TRIAL_STEPS = (0.4, 0.2, 0.1, 0.05, 0.025), 1000
 FINAL_DRAWS = 30_000
+CLEAR_LEAD = 0.05
 
 
 def build(
@@ -153,7 +155,7 @@ def make_trainer(
 
 def run(module: EnergyModule, callbacks: Sequence[lightning.Callback] = (), **options: Any) -> None:
     """Train to the end of the schedule. `options` go to Lightning's Trainer."""
-    if module.steps_done < module.schedule.steps:
+    if not module.finished:
         trainer = make_trainer(callbacks, **options)
         with _without_lightning_chatter(), torch.random.fork_rng(devices=[]), torch.enable_grad():
             trainer.fit(module)
@@ -161,16 +163,37 @@ def run(module: EnergyModule, callbacks: Sequence[lightning.Callback] = (), **op
         module.validate()
 
 
-def finish(module: EnergyModule) -> Density:
+def _or_anchored(module: EnergyModule) -> EnergyModule:
+    """If the data really are a few Gaussians, no network learnt from scratch will match a mixture.
+
+    Where validation says so, train a second that starts from the guide, and keep the better.
+    """
+    net, guide, rows = module.net, module.problem.guide, module.validator
+    lead = rows.guide_log_likelihood() - module.verdict.log_likelihood
+    if type(net) is not MLP or module.top_sigma is None or not lead > CLEAR_LEAD:
+        return module
+    log.info("A mixture leads by %.2f nats, so a second network starts from it.", lead)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(module.schedule.seed)
+        anchored = Anchored(components=len(guide.weights), **net.arguments)
+    anchored.anchor(guide.weights, guide.means, guide.covariances)
+    steps = math.ceil(module.schedule.steps / 8)
+    short = replace(module.schedule, steps=steps, steps_between_validations=math.ceil(steps / 4))
+    second = EnergyModule(module.problem, anchored, module.loss, module.noise, short)
+    run(second, accelerator="cpu")
+    return max(module, second, key=lambda each: each.verdict.merit)
+
+
+def finish(module: EnergyModule, anchor: bool = False) -> Density:
     """The best weights at their best σ, with p-values calibrated on the test rows."""
+    module = _or_anchored(module) if anchor else module
     problem, seed, net = module.problem, module.schedule.seed, module.averaged.cpu()
-    assert module.best is not None
-    if not math.isfinite(module.best.merit):
+    if not math.isfinite(module.verdict.merit):
         raise EBMError(
             "The validation likelihood was never finite; check the network and the data."
         )
     net.load_state_dict(module.best_weights)
-    sigma, sigmas = module.best.sigma, module.reading_sigmas()
+    sigma, sigmas = module.verdict.sigma, module.reading_sigmas()
     if len(sigmas) > 1:
         sigma = Validator(problem, sigmas, FINAL_DRAWS, seed)(net, sigma).sigma
     density = problem.density(net, sigma, module.top_sigma)

@@ -19,6 +19,7 @@ WARM_UP_STEPS, DECAY_SHARE, LARGEST_GRADIENT = 100, 0.7, 1.0
 AVERAGED_SHARE = 0.05  # the average covers about this share of the steps so far
 STEPS_BETWEEN_AVERAGES = 4
 VALIDATION_DRAWS = 6000
+PATIENCE, CLEAR_DECLINE = 0.25, 0.1  # a share of the schedule; nats
 # The ladder is read at one of these multiples of its lowest σ: more blur regularises a small table.
 READING_LEVELS = (0.5, 1.0, 1.6, 2.5, 4.0, 6.3, 10.0, 16.0, 25.0, 40.0)
 
@@ -117,6 +118,21 @@ class EnergyModule(lightning.LightningModule):
             self._average()
         if self.validation_due:
             self.validate()
+            self.trainer.should_stop |= self.finished
+
+    @property
+    def verdict(self) -> Verdict:
+        """On the best weights so far."""
+        assert self.best is not None
+        return self.best
+
+    @property
+    def finished(self) -> bool:
+        """At the end of the schedule, or well past the best step and clearly overfitting."""
+        if self.steps_done >= self.schedule.steps or self.latest is None:
+            return self.latest is not None
+        waited = self.steps_done - self.best_step >= PATIENCE * self.schedule.steps
+        return waited and self.latest.merit < self.verdict.merit - CLEAR_DECLINE
 
     @property
     def validation_due(self) -> bool:

@@ -37,10 +37,10 @@ class Recipe:
     @classmethod
     def for_shape(cls, rows: int, dim: int) -> "Recipe":
         if dim <= 2:
-            return cls(64, 6, 1, 512, min(6000, 300 + rows), 0.0)
+            return cls(64, 6, 1, 512, min(6000, 300 + 2 * rows), 0.0)
         if rows < 8000:
-            return cls(64, 6, 4, 128, 200 + rows, 0.03)
-        return cls(64, 8, 2, 256, 12000, 0.03)
+            return cls(64, 6, 4, 128, min(8000, 300 + 4 * rows), 0.03)
+        return cls(64, 8, 2, 256, 11000, 0.03)
 
 
 def noise_floor(guide: Mixture) -> float:

@@ -1,4 +1,4 @@
-"""Held-out likelihood during training, quick enough to ask for a dozen times."""
+"""Held-out likelihood during training, quick enough to ask for many times."""
 
 import math
 from typing import NamedTuple
@@ -40,6 +40,9 @@ class Validator:
         self.proposal = Proposal(problem.guide)
         self.draws = self.proposal.sample(draws, generator_for(seed, "validation"))
         self.proposal_energy = self.proposal(self.draws)
+
+    def guide_log_likelihood(self) -> float:
+        return self.rows.mean(self.log_det + self.problem.guide.log_prob(self.y.double()))
 
     @torch.no_grad()
     def log_z(self, level: Level) -> tuple[float, float]:

@@ -133,7 +133,7 @@ def mark_derived(columns: list[Column], values: Tensor) -> list[Column]:
     rows = values[:, numbers]
     rows = rows[rows.isfinite().all(1)]
     rows = rows[:: math.ceil(len(rows) / 5000) or 1].unique(dim=0) if numbers else rows
-    if len(numbers) < 2 or len(rows) < len(numbers) + 10:
+    if len(numbers) < 2 or len(rows) < len(numbers) + 2:
         return columns
     mean, std = rows.mean(0), rows.std(0).clamp(min=1e-300)
     z, columns = (rows - mean) / std, list(columns)

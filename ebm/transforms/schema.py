@@ -5,6 +5,7 @@ Coordinates x have one axis for each column that is not derived.
 """
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,8 +21,9 @@ from ebm.transforms.columns import UNSEEN, Column
 
 
 def label_key(label: object) -> str:
-    """Names and categories match whatever their letter case and spacing."""
-    return " ".join(str(label).split()).casefold()
+    """Names and categories match whatever their letter case, spacing and Unicode form."""
+    text = unicodedata.normalize("NFKC", str(label)).casefold()
+    return " ".join(text.replace("_", " ").split())
 
 
 def find_columns(wanted: Sequence[str], present: Sequence[object]) -> list[int]:

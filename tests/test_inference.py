@@ -1,0 +1,84 @@
+"""Against the closed forms of a correlated Gaussian, whose energy is set rather than trained."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import Quadratic
+from scipy import stats
+
+from ebm.baselines.mixture import Mixture
+from ebm.density import Density
+from ebm.errors import NormalizerError
+from ebm.inference.latent import Latent
+from ebm.nets.level import Level, Wall
+from ebm.normalizer import LogZ
+from ebm.transforms.schema import Schema
+from ebm.transforms.transform import Transform
+
+MEAN = np.array([10.0, -3.0, 0.0])
+COVARIANCE = np.array([[4.0, 1.6, 0.0], [1.6, 1.0, 0.3], [0.0, 0.3, 1.0]])
+LAW = stats.multivariate_normal(MEAN, COVARIANCE)
+# b given a = 12, and nothing about c
+CONDITIONAL_MEAN, CONDITIONAL_STD = -3 + 0.4 * 2, 0.6
+
+
+@pytest.fixture(scope="module")
+def density():
+    ones, matrix = (
+        torch.ones(3).double(),
+        torch.tensor(np.linalg.cholesky(np.linalg.inv(COVARIANCE))),
+    )
+    transform = Transform("whiten", torch.tensor(MEAN), ones, None, None, 0 * ones, matrix)
+    level = Level(Quadratic([1.0] * 3), 0.0, False, Wall(0 * ones.float(), ones.float(), 50.0))
+    # A guide that is off, so that the importance weights have work to do.
+    guide = Mixture(ones[:1], 0.3 * ones[None], 1.5 * torch.eye(3).double()[None])
+    return Density(Schema.continuous("abc"), Latent(transform, level, guide, None), 1000)
+
+
+def test_log_prob_and_marginals(density):
+    x = LAW.rvs(20, random_state=0)
+    np.testing.assert_allclose(density.log_prob(x), LAW.logpdf(x), atol=0.01)
+    x[:, 1] = np.nan
+    marginal = stats.multivariate_normal(MEAN[::2], COVARIANCE[::2, ::2])
+    np.testing.assert_allclose(density.log_prob(x), marginal.logpdf(x[:, ::2]), atol=0.03)
+    assert density.log_prob([math.nan] * 3) == pytest.approx(0, abs=0.08)
+
+
+def test_imputation(density):
+    filled, lower, upper = (each[0] for each in density.impute([[12, math.nan, math.nan]]))
+    assert filled[0] == lower[0] == upper[0] == 12
+    expected = CONDITIONAL_MEAN + CONDITIONAL_STD * np.array([0, -1.645, 1.645])
+    np.testing.assert_allclose([filled[1], lower[1], upper[1]], expected, atol=0.1)
+
+
+def test_conditional_samples(density):
+    draws = density.sample(4000, seed=0, given={"a": 12})
+    assert (draws[:, 0] == 12).all()
+    assert (
+        stats.kstest(draws[:, 1], stats.norm(CONDITIONAL_MEAN, CONDITIONAL_STD).cdf).pvalue > 0.01
+    )
+
+
+def test_denoising_gives_the_posterior_mean(density):
+    sigma, noisy = np.array([2.0, 0.5, 0.0]), LAW.rvs(20, random_state=0)
+    expected = MEAN + (noisy - MEAN) @ np.linalg.solve(COVARIANCE + np.diag(sigma**2), COVARIANCE)
+    np.testing.assert_allclose(density.denoise(noisy, sigma), expected, atol=0.06)
+
+
+def test_p_values_are_uniform_and_blame_finds_the_cell(density):
+    ordinary, calibration, fresh = torch.tensor(LAW.rvs(6000, random_state=1)).chunk(3)
+    density.calibrate(ordinary, calibration)
+    assert stats.ks_2samp(density.p_value(fresh), np.linspace(0, 1, 2000)).pvalue > 0.01
+    strange = MEAN + np.array([0, 0, 8])
+    assert density.p_value(strange) == 1 / 2001
+    assert density.blame(strange).argmax() == 2
+
+
+def test_without_a_normaliser_only_the_energy_is_given(density):
+    unsure = replace(density, normalizer=LogZ(0.0, 3.0, "annealing", "the runs disagree"))
+    with pytest.raises(NormalizerError, match="the runs disagree"):
+        unsure.log_prob(MEAN)
+    assert np.isfinite(unsure.energy(MEAN))

@@ -1,0 +1,75 @@
+import math
+
+import pytest
+import torch
+from helpers import Quadratic
+from torch.distributions import StudentT
+
+from ebm.baselines.mixture import Mixture
+from ebm.normalizer import annealing, estimate_log_z, guided_log_z
+from ebm.normalizer.choice import Transformed
+from ebm.normalizer.importance import pareto_k
+from ebm.transforms.transform import Transform
+
+
+def unit_gaussian(d):
+    return Mixture(torch.ones(1).double(), torch.zeros(1, d).double(), torch.eye(d).double()[None])
+
+
+def gaussian(theta):
+    """Its energy, exact samples and log Z."""
+    precision = torch.tensor(theta)
+    samples = torch.randn(3000, len(theta)) / precision.sqrt()
+    return Quadratic(theta), samples, float((2 * math.pi / precision).log().sum() / 2)
+
+
+@pytest.mark.parametrize("theta", [[0.3], [400.0, 0.1]])
+def test_quadrature(theta):
+    energy, samples, truth = gaussian(theta)
+    found = guided_log_z(energy, unit_gaussian(len(theta)), samples, 0)
+    assert (found.method, found.converged) == ("quadrature", True)
+    assert found.value == pytest.approx(truth, abs=1e-3)
+
+
+def test_importance_sampling_states_its_own_error():
+    energy, samples, truth = gaussian([0.7, 1.0, 2.0, 3.0])
+    found = [guided_log_z(energy, unit_gaussian(4), samples, seed) for seed in range(30)]
+    errors = torch.tensor([(each.value - truth) / each.stderr for each in found])
+    assert {each.method for each in found} == {"importance"}
+    assert abs(errors.mean()) < 0.6 and 0.6 < errors.std() < 1.4
+
+
+def test_annealing_takes_over_when_importance_sampling_fails():
+    energy, samples, truth = gaussian([12.0, 0.4] * 6)
+    found = guided_log_z(energy, unit_gaussian(12), samples, 0)
+    assert (found.method, found.converged) == ("annealing", True)
+    assert found.interval[0] < truth < found.interval[1]
+    assert found.stderr < 0.05 and found.diagnostics["effective_size"] < 4000
+
+
+def test_heavy_tails_are_tamed_by_the_warp():
+    law = StudentT(3.0)
+    found = estimate_log_z(lambda x: 5 - law.log_prob(x).sum(1), law.sample((5000, 8)))
+    assert found.converged and found.value == pytest.approx(-5, abs=0.02)
+
+
+def test_the_transformed_gradient():
+    energy, transform = (
+        Quadratic([1.0, 2.0]),
+        Transform.fit(torch.randn(200, 2).double().exp(), "warp"),
+    )
+    pulled, y, h = Transformed(energy, transform), torch.randn(5, 2).double() / 2, 1e-2
+    slope = (pulled(y + torch.tensor([h, 0])) - pulled(y - torch.tensor([h, 0]))) / (2 * h)
+    torch.testing.assert_close(pulled.sweep(y).gradient[:, 0], slope, atol=0.02, rtol=0.01)
+
+
+@pytest.mark.parametrize("d", [1, 3])
+def test_an_improper_energy_gets_no_normaliser(d, monkeypatch):
+    monkeypatch.setattr(annealing, "TEMPERATURES", (8, 16, 32))
+    found = guided_log_z(lambda x: x.tanh().sum(1), unit_gaussian(d), torch.randn(500, d), 0)
+    assert not found.converged
+
+
+@pytest.mark.parametrize("k", [0.3, 0.9])
+def test_pareto_k_recovers_the_tail(k):
+    assert pareto_k(-k * torch.rand(400_000).double().log()) == pytest.approx(k, abs=0.12)

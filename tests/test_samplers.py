@@ -1,0 +1,78 @@
+import math
+
+import pytest
+import torch
+from helpers import Quadratic
+
+from ebm.baselines.mixture import Mixture
+from ebm.data.toys import TOYS
+from ebm.derivatives import by_autograd
+from ebm.samplers import (
+    HMC,
+    MALA,
+    Ladder,
+    Langevin,
+    Markov,
+    effective_sample_size,
+    r_hat,
+    run_chains,
+)
+from ebm.samplers.chains import resample
+from ebm.samplers.proposal import Proposal
+from ebm.samplers.strategies import Target
+from ebm.tensors import generator_for
+
+
+@pytest.mark.parametrize("kernel", [Langevin(), MALA(), HMC()])
+@pytest.mark.parametrize("scale", [0.02, 30.0])
+def test_kernels_tune_their_step_and_keep_a_gaussian(kernel, scale):
+    theta, chains = torch.tensor([1.0, 4.0]) / scale**2, 4000
+    found = run_chains(Quadratic(theta.tolist()), torch.zeros(chains, 2), kernel, 120, 40, seed=0)
+    bias = 0.08 if isinstance(kernel, Langevin) else 0.0
+    assert (found.draws[-1].var(0) * theta - 1).abs().max() < 4 * math.sqrt(2 / chains) + bias
+    assert found.acceptance == pytest.approx(kernel.target_acceptance, abs=0.05)
+
+
+@pytest.mark.parametrize("kernel", [Langevin(), MALA(), HMC()])
+def test_chains_never_enter_where_the_energy_is_not_finite(kernel):
+    draws = run_chains(
+        lambda x: (x - x.log()).sum(1), torch.ones(200, 1), kernel, 50, 20, seed=0
+    ).draws
+    assert (draws > 0).all()
+
+
+@pytest.mark.parametrize("sampler", [Ladder(), Markov(steps=30)])
+def test_samplers_correct_a_proposal_with_the_wrong_weights(sampler):
+    truth = TOYS["separated"]()
+    wrong = Proposal(Mixture(truth.weights.flip(0), truth.means, truth.covariances))
+    target = Target(lambda x: -truth.log_prob(x.double()).float(), wrong)
+    draws = sampler.draw(target, 6000, generator_for(0))
+    assert float((draws[:, 0] < 0).float().mean()) == pytest.approx(0.8, abs=0.02)
+
+
+def test_the_proposal_is_normalised_and_its_gradient_is_right():
+    truth = TOYS["eight_gaussians"]()
+    proposal = Proposal(truth)
+    x = proposal.sample(50_000, generator_for(0))
+    assert float((truth.log_prob(x.double()) + proposal(x)).exp().mean()) == pytest.approx(
+        1, abs=0.01
+    )
+    expected = by_autograd(proposal, x[:50], None, None, False)
+    torch.testing.assert_close(proposal.sweep(x[:50])[:2], expected[:2], atol=1e-4, rtol=1e-4)
+
+
+def test_systematic_resampling_is_exact_to_one_copy():
+    weights = torch.rand(20).softmax(0)
+    counts = resample(weights.log(), 1000, generator_for(0)).bincount(minlength=20)
+    assert (counts - 1000 * weights).abs().max() < 1
+
+
+def test_diagnostics_of_an_autoregressive_chain():
+    rho, draws = 0.8, torch.randn(2000, 16, 1)
+    for t in range(1, len(draws)):
+        draws[t] = rho * draws[t - 1] + math.sqrt(1 - rho**2) * draws[t]
+    expected = draws.numel() * (1 - rho) / (1 + rho)
+    assert float(effective_sample_size(draws)) == pytest.approx(expected, rel=0.15)
+    assert r_hat(draws) < 1.01
+    draws[:, 0] += 3
+    assert r_hat(draws) > 1.1
