@@ -139,31 +139,27 @@ class Density:
 
     def calibrate(self, ordinary: Tensor, untouched: Tensor) -> None:
         """Set up outlier scores from `ordinary` values, and p-values from `untouched` ones."""
-        self.outliers = OutlierRule.fit(self.latent.precise, self.schema, ordinary, untouched)
+        self.outliers = OutlierRule.fit(self.latent, self.schema, ordinary, untouched)
 
     @property
     def outlier_rule(self) -> OutlierRule:
         if self.outliers is None:
-            raise EBMError("Outlier scores need the best.ckpt of a run that has finished.")
+            raise EBMError(
+                "Outlier scores need an OutlierDetector, or the best.ckpt of a finished run."
+            )
         return self.outliers
 
     def outlier_score(self, x: Any) -> np.ndarray:
         """Higher is stranger."""
-        return self.outlier_rule.scores(
-            self.latent.precise, self.schema, self.schema.values(x)
-        ).numpy()
+        return self.outlier_rule.scores(self.latent, self.schema, self.schema.values(x)).numpy()
 
     def p_value(self, x: Any) -> np.ndarray:
         """For a row like the training data, P(p ≤ α) ≤ α."""
-        if not len(self.outlier_rule.calibration):
-            raise EBMError("This model kept no calibration rows; use ebm.OutlierDetector.")
         return self.outlier_rule.p_values(torch.from_numpy(self.outlier_score(x))).numpy()
 
     def blame(self, x: Any) -> np.ndarray:
         """How much each cell adds to its row's outlier score: (rows, columns)."""
-        return self.outlier_rule.blame(
-            self.latent.precise, self.schema, self.schema.values(x)
-        ).numpy()
+        return self.outlier_rule.blame(self.latent, self.schema, self.schema.values(x)).numpy()
 
     def impute(self, x: Any, coverage: float = 0.9) -> tuple[Any, Any, Any]:
         """`x` with its gaps filled, and the lower and upper ends of each cell's interval."""
@@ -191,10 +187,8 @@ class Density:
 
     def cluster(self, x: Any, depth: float = 1.0) -> tuple[np.ndarray, Any]:
         """Each row's cluster and each cluster's mode. Valleys under `depth` nats part nothing."""
-        labels, peaks = modes.cluster(self.latent.level, self._points(x), depth)
-        return labels.numpy(), self.schema.array(
-            self.schema.decode(self.latent.transform.inverse(peaks))
-        )
+        labels, peaks = modes.cluster(self.latent, self._filled(x), depth)
+        return labels.numpy(), self.schema.array(self.schema.decode(peaks))
 
     @torch.no_grad()
     def features(self, x: Any) -> np.ndarray:
@@ -203,8 +197,8 @@ class Density:
         hidden = getattr(level.net, "features", None)
         if hidden is None:
             raise EBMError(f"{type(level.net).__name__} has no features(x, sigma) method.")
-        return in_chunks(lambda y: hidden(*level.inputs(y)), self._points(x), CHUNK_ROWS).numpy()
+        y = self.latent.transform.forward(self._filled(x))[0]
+        return in_chunks(lambda rows: hidden(*level.inputs(rows)), y, CHUNK_ROWS).numpy()
 
-    def _points(self, x: Any) -> Tensor:
-        filled = gaps.fill_centrally(self.latent, self.schema.encode(self.schema.values(x)))
-        return self.latent.transform.forward(filled)[0].float()
+    def _filled(self, x: Any) -> Tensor:
+        return gaps.fill_centrally(self.latent, self.schema.encode(self.schema.values(x)))

@@ -20,7 +20,7 @@ from ebm.nets import MLP
 from ebm.training.problem import Problem
 from ebm.training.recipe import Optimization
 
-CALIBRATION_SHARE, MOST_CALIBRATION_ROWS = 0.2, 1999
+CALIBRATION_SHARE, MOST_CALIBRATION_ROWS = 0.15, 1999
 # Ranking rows needs a rougher density than likelihood does.
 MOST_DETECTOR_STEPS = 3000
 
@@ -162,7 +162,7 @@ class DensityEstimator(DensityMixin, _Energy):
 class OutlierDetector(OutlierMixin, _Energy):
     """Flags rows unlike those that it was fitted on, at a chosen rate of false alarms.
 
-    A fifth of the rows serve only to calibrate the p-values. Signs are scikit-learn's: low scores
+    About 15% of the rows serve only to calibrate the p-values. Signs are scikit-learn's: low scores
     are strange, and `predict` gives −1 for an outlier. Other parameters are `DensityEstimator`'s.
     """
 

@@ -63,6 +63,13 @@ def test_a_network_that_loses_to_a_mixture_gives_way_to_one_anchored_on_it(tmp_p
     assert kl_from_truth(ebm.load(tmp_path / "model.ckpt"), splits) < 0.05
 
 
+def test_clusters_survive_a_warp_that_hides_them():
+    x = toy("two_gaussians", 3000).train.x.round(decimals=1)
+    labels, modes = trained(splits_of(x), 100, kind="fine").cluster(x)
+    np.testing.assert_allclose(modes, [[5], [0]], atol=0.5)
+    assert labels.mean() == pytest.approx(0.3, abs=0.03)
+
+
 def test_units_change_the_likelihood_only_by_the_jacobian():
     z = np.random.default_rng(0).normal(size=(600, 2))
     x = np.c_[z[:, 0], z[:, 1] + z[:, 0] ** 2]

@@ -61,6 +61,7 @@ def test_whitening_does_not_trust_a_covariance_from_few_rows():
         ((NORMAL * 8).round() * 25, {"kind": "integer", "step": 25.0}),
         ((NORMAL * 8).round() / 255 + math.pi, {"kind": "rounded", "step": pytest.approx(1 / 255)}),
         (np.r_[NORMAL.round(1), 1 / 3, 0.25], {"step": pytest.approx(0.1)}),
+        (((NORMAL * 30).round() / 60).round(3), {"step": pytest.approx(1 / 60, rel=1e-3)}),
         (RANDOM.poisson(2, 2000), {"kind": "integer", "low": 0.0}),
         (NORMAL > 0, {"kind": "categorical", "levels": [0.0, 1.0]}),
         (RANDOM.choice([1, 5, 100], 200), {"kind": "categorical"}),

@@ -105,7 +105,8 @@ def jobs(command: str, arguments: list[str]) -> Iterator[Settings]:
 
 def _explain(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and error.options:
-        return f"There is no config {error.missing_cfg_file!r}; choose from {', '.join(error.options)}."
+        options = ", ".join(error.options)
+        return f"There is no config {error.missing_cfg_file!r}; choose from {options}."
     first = str(error).strip().splitlines()[0]
     if unknown := re.match(r"Could not override '([^']*)'", first):
         return f"There is no setting {unknown[1]!r} here; --help lists the settings."

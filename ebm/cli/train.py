@@ -153,7 +153,7 @@ def _train(
     with board.writer:
         try:
             fit.run(module, [checkpoints, board], **options)
-        except SystemExit as stop:  # how Lightning ends on SIGTERM or Ctrl-C, even with status 0
+        except KeyboardInterrupt as stop:
             raise EBMError(
                 f"Stopped at step {module.steps_done}. Continue with resume={folder}"
             ) from stop

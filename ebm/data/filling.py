@@ -13,7 +13,7 @@ ROUNDS, RIDGE, MOST_COMPONENTS = 8, 1e-3, 32
 
 
 def fill_gaps(train: Tensor, others: list[Tensor], generator: torch.Generator) -> list[Tensor]:
-    """Draws rather than means, which would pile rows onto a surface. Only `train` is learnt from."""
+    """Draws, since means would pile rows onto a surface. Only `train` is learnt from."""
     if not any(x.isnan().any() for x in (train, *others)):
         return [train, *others]
     start = train.clone()

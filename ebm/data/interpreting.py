@@ -15,6 +15,7 @@ from ebm.transforms.schema import Schema, find_columns, label_key
 TYPES = ("continuous", "rounded", "integer", "categorical")
 MOST_CATEGORIES = 1000
 SAMPLE_ROWS = 5000
+SENTENCE = r"(\S+\s+){2,}\S+[.!?]"
 TOTAL = r"(grand )?(totals?|sum|average|mean):?"
 
 
@@ -123,6 +124,8 @@ def _why_not_labels(seen: pd.Series) -> str | None:
     text = seen.astype("string")
     if text.str.fullmatch(cells.DATE).mean() > 0.9:
         return "dates or times"
+    if text.str.fullmatch(SENTENCE).mean() > 0.8 and len(text) < 10 * text.nunique():
+        return "free text"
     distinct = text.nunique()
     if distinct > MOST_CATEGORIES or distinct > max(12, len(text) / 3):
         if text.str.fullmatch(r"-?\d[\d.,]*\s?[^\d\s]{1,5}").mean() > 0.9:

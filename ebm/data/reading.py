@@ -144,7 +144,7 @@ def _text(path: Path, form: Format) -> Iterator[tuple[pd.DataFrame, bool]]:
 
 
 def _fitted(row: list[str], width: int) -> list[str]:
-    """A row of the wrong length, without its trailing separators; nothing for a blank or comment."""
+    """A row without its trailing separators; nothing for a blank line or a comment."""
     if not any(cell.strip() for cell in row) or row[0].startswith(("#", "\x1a")):
         return []
     if len(row) < width or any(cell.strip() for cell in row[width:]):

@@ -63,7 +63,7 @@ def compare(density: Density, splits: Splits, rivals: dict[str, Rival], seed: in
 
 
 def _test_rows(splits: Splits) -> Rows:
-    """Those with no filled cell, which would favour the mixture that filled it, if enough remain."""
+    """The complete ones, if enough remain: a filled cell favours the mixture that filled it."""
     complete = splits.schema.encode(splits.test.values).isfinite().all(1)
     return splits.test.take(complete) if complete.sum() >= FEWEST_COMPLETE_ROWS else splits.test
 

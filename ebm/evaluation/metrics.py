@@ -38,7 +38,7 @@ def mmd(a: Tensor, b: Tensor) -> float:
 
 
 def classifier_accuracy(a: Tensor, b: Tensor, seed: int) -> float:
-    """Cross-validated accuracy of boosted trees at telling `a` from `b`; ½ means that they cannot."""
+    """Cross-validated accuracy of boosted trees at telling `a` from `b`; ½ is chance."""
     n = min(len(a), len(b))
     rows, labels = torch.cat([a[:n], b[:n]]).numpy(), [0] * n + [1] * n
     trees = HistGradientBoostingClassifier(max_iter=60, early_stopping=False, random_state=seed)

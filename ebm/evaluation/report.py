@@ -14,7 +14,8 @@ from ebm.evaluation.comparison import Comparison
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 70rem;
        margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.35rem; padding: .9rem 1.1rem; border-left: .4rem solid #9a6700; background: #fff8e1 }
+h1 { font-size: 1.35rem; padding: .9rem 1.1rem;
+     border-left: .4rem solid #9a6700; background: #fff8e1 }
 h1.win { border-color: #1a7f37; background: #e9f7ee }
 h1.loss, h1.unknown { border-color: #cf222e; background: #fdecec }
 h2 { font-size: 1.15rem; margin: 2.2rem 0 .3rem }
@@ -27,7 +28,7 @@ th, td { padding: .3rem .8rem; border-bottom: 1px solid #d8dee4; text-align: rig
 th:first-child, td:first-child { text-align: left }
 """
 LIKELIHOOD = (
-    "Mean nats a row on test rows, in the data's own units, ± one standard error; higher is better. "
+    "Mean nats a row on test rows, in the data's units, ± one standard error; higher is better. "
     "The lead compares the models row by row, and includes the uncertainty of log Z."
 )
 QUALITY = (

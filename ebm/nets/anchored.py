@@ -1,5 +1,7 @@
 """A network that starts from a Gaussian mixture rather than from one Gaussian."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -62,11 +64,13 @@ class Anchored(nn.Module):
         self, y: Tensor, sigma: Tensor | None, directions: Tensor | None, level: bool
     ) -> Derivatives:
         sigma = torch.zeros_like(y[:, 0]) if sigma is None else sigma
-        parts = (
-            self._mixture(y, sigma, directions, level),
-            self._correction(y, sigma, directions, level),
+        base, extra = (
+            part(y, sigma, directions, level) for part in (self._mixture, self._correction)
         )
-        return Derivatives(*(a if a is None else a + b for a, b in zip(*parts, strict=True)))  # type: ignore[arg-type]
+        total: list[Any] = [
+            a if a is None or b is None else a + b for a, b in zip(base, extra, strict=True)
+        ]
+        return Derivatives(*total)
 
     def _mixture(self, y: Tensor, sigma: Tensor, v: Tensor | None, level: bool) -> Derivatives:
         """The Hessian is the posterior mean of the precisions, less the covariance of the pulls."""

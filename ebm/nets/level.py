@@ -66,7 +66,7 @@ class Level:
 
     def _chunk(self, y: Tensor) -> Tensor:
         y = y.clamp(-FARTHEST, FARTHEST)
-        return energy(self.net, *self.inputs(y)).to(y) + self.wall(y)[0]
+        return energy(self.net, *self.inputs(y)).cpu().to(y) + self.wall(y)[0]
 
     @torch.no_grad()
     def __call__(self, y: Tensor) -> Tensor:
@@ -76,5 +76,5 @@ class Level:
     def sweep(self, y: Tensor, *_: object) -> Derivatives:
         y = y.clamp(-FARTHEST, FARTHEST)
         found, (height, slope) = derivatives(self.net, *self.inputs(y)), self.wall(y)
-        gradient = found.gradient.to(y) * self.stretch + slope
-        return Derivatives(found.value.to(y) + height, gradient, None, None)
+        gradient = found.gradient.cpu().to(y) * self.stretch + slope
+        return Derivatives(found.value.cpu().to(y) + height, gradient, None, None)

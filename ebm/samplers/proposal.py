@@ -15,7 +15,7 @@ HEAVY_SHARE, FREEDOM = 0.3, 4
 
 @dataclass(frozen=True)
 class Proposal:
-    """A Gaussian mixture in which part of each component is a Student t of the same centre and shape.
+    """A Gaussian mixture with part of each component turned into a Student t.
 
     The t outlasts any Gaussian tail of the target, which keeps importance weights bounded. Called,
     it gives its normalised energy −log q.

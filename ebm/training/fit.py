@@ -11,6 +11,7 @@ from typing import Any
 
 import lightning
 import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from ebm.density import Density
@@ -141,6 +142,8 @@ def make_trainer(
 ) -> lightning.Trainer:
     """Logging, checkpoints and the progress bar are this package's own callbacks."""
     fixed = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    for name in options.keys() & {*fixed, "max_epochs", "min_epochs", "limit_train_batches"}:
+        raise EBMError(f"trainer.{name} cannot be set. A run's length is set by trainer.max_steps.")
     options = {"devices": 1, "enable_model_summary": False} | options | fixed | {"max_epochs": 1}
     callbacks = [*callbacks, *[ProgressBar()] * enable_progress_bar]
     with _without_lightning_chatter():
@@ -158,7 +161,14 @@ def run(module: EnergyModule, callbacks: Sequence[lightning.Callback] = (), **op
     if not module.finished:
         trainer = make_trainer(callbacks, **options)
         with _without_lightning_chatter(), torch.random.fork_rng(devices=[]), torch.enable_grad():
-            trainer.fit(module)
+            try:
+                trainer.fit(module)
+            except MisconfigurationException as error:
+                raise EBMError(f"Lightning refused the trainer settings: {error}") from error
+            except (
+                SystemExit
+            ) as stop:  # how Lightning ends on SIGTERM or Ctrl-C, even with status 0
+                raise KeyboardInterrupt from stop
     if not module.validation_due:  # stopped early, as by trainer.max_time
         module.validate()
 
@@ -198,5 +208,6 @@ def finish(module: EnergyModule, anchor: bool = False) -> Density:
         sigma = Validator(problem, sigmas, FINAL_DRAWS, seed)(net, sigma).sigma
     density = problem.density(net, sigma, module.top_sigma)
     splits = problem.splits
-    density.calibrate(torch.cat([splits.val.values, splits.train.values]), splits.test.values)
+    if len(splits.test):
+        density.calibrate(torch.cat([splits.val.values, splits.train.values]), splits.test.values)
     return density

@@ -19,6 +19,7 @@ WARM_UP_STEPS, DECAY_SHARE, LARGEST_GRADIENT = 100, 0.7, 1.0
 AVERAGED_SHARE = 0.05  # the average covers about this share of the steps so far
 STEPS_BETWEEN_AVERAGES = 4
 VALIDATION_DRAWS = 6000
+TICKETS = 2**48
 PATIENCE, CLEAR_DECLINE = 0.25, 0.1  # a share of the schedule; nats
 # The ladder is read at one of these multiples of its lowest σ: more blur regularises a small table.
 READING_LEVELS = (0.5, 1.0, 1.6, 2.5, 4.0, 6.3, 10.0, 16.0, 25.0, 40.0)
@@ -39,7 +40,7 @@ class Schedule:
 
 
 class EnergyModule(lightning.LightningModule):
-    """A "batch" is just a step number: rows and noise are drawn from the seed, the step and the rank.
+    """A "batch" is a step number: rows and noise are drawn from the seed, the step and the rank.
 
     That avoids a DataLoader's cost, keeps the rows on the device, and lets a run resume exactly.
     """
@@ -94,7 +95,8 @@ class EnergyModule(lightning.LightningModule):
         self.trained: list[Tensor] = list(self.net.parameters())
         self.averages: list[Tensor] = list(self.averaged.parameters())
         self.rows, weights = self.problem.y.to(self.trained[0]), self.problem.splits.train.weights
-        self.cumulative_weights = (weights.cumsum(0) / weights.sum()).to(self.device)
+        # Integers, since float32 cannot tell many rows apart and some GPUs lack float64.
+        self.row_ends = (weights.cumsum(0) / weights.sum() * TICKETS).long()[:-1].to(self.device)
         if self.best is None:
             self.validate()
 
@@ -104,8 +106,8 @@ class EnergyModule(lightning.LightningModule):
         torch.default_generator.manual_seed(seed)
         if self.device.type != "cpu":
             torch.manual_seed(seed)
-        points = torch.rand(schedule.batch_size, dtype=torch.float64, device=self.device)
-        rows = self.rows[torch.searchsorted(self.cumulative_weights[:-1], points)]
+        tickets = torch.randint(TICKETS, (schedule.batch_size,), device=self.device)
+        rows = self.rows[torch.searchsorted(self.row_ends, tickets)]
         self.terms = self.noise.terms(self.loss, self.net, rows)
         self.optimizer.zero_grad()
         self.manual_backward(torch.stack(list(self.terms.values())).sum())
@@ -147,7 +149,9 @@ class EnergyModule(lightning.LightningModule):
             average.copy_(buffer)
 
     def validate(self) -> None:
-        if not all(value.isfinite().all() for value in (*self.trained, *self.terms.values())):
+        if not all(
+            value.isfinite().all() for value in (*self.net.parameters(), *self.terms.values())
+        ):
             raise EBMError(
                 f"Training diverged: the loss was NaN or infinite by step {self.steps_done}. "
                 "Try a lower optim.lr, or check the network."

@@ -25,7 +25,7 @@ class Problem:
 
     @classmethod
     def prepare(cls, splits: Splits, kind: str, seed: int) -> "Problem":
-        """With `kind="auto"`, take the transform behind which a mixture fits validation rows best."""
+        """Kind "auto" is the transform behind which a mixture fits validation rows best."""
         kinds = CANDIDATES if kind == "auto" else (kind,)
         train, val = splits.train, splits.val
         return cls.around(

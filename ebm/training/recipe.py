@@ -44,7 +44,7 @@ class Recipe:
 
 
 def noise_floor(guide: Mixture) -> float:
-    """A fraction of the thinnest direction of a typical component, so that blurring costs little."""
+    """A fraction of the thinnest direction of a typical component, so the blur costs little."""
     thinnest, order = torch.linalg.eigvalsh(guide.covariances)[:, 0].sqrt().sort()
     typical = float(thinnest[torch.searchsorted(guide.weights[order].cumsum(0), 0.5)])
     return min(max(typical / 4, 0.005), 0.04)

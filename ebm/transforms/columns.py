@@ -75,6 +75,7 @@ class Column:
         if self.kind == "categorical":
             return "binary" if len(self.levels) == 2 else f"{len(self.levels)} categories"
         parts = [f"rounded to {self.step:.6g}" if self.kind == "rounded" else self.kind]
-        parts += [f"at least {self.low:.6g}"] * math.isfinite(self.low)
+        positive = 0 < self.low <= self.step or (self.low > 0 and not self.step and not self.atoms)
+        parts += ["positive" if positive else f"at least {self.low:.6g}"] * math.isfinite(self.low)
         parts += [f"at most {self.high:.6g}"] * math.isfinite(self.high)
         return ", ".join(parts + [f"heaped at {atom:.6g}" for atom in self.atoms])

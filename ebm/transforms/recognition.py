@@ -10,8 +10,9 @@ from ebm.transforms.columns import Column
 
 FEW_LEVELS = 12
 SIGNIFICANT_DIGITS = 12
-ON_GRID_SHARE = 0.9
-ATOM_SHARE, ATOM_ROWS, ATOM_CONTRAST, MOST_ATOMS = 0.01, 8, 6.0, 12
+ON_GRID_SHARE, GRID_TOLERANCE = 0.9, 0.06
+ATOM_SHARE, ATOM_CONTRAST, CAP_SHARE, CAP_CONTRAST = 0.05, 6, 0.005, 3
+ATOM_ROWS, MOST_ATOMS = 8, 12
 
 
 def categorical(name: str, levels: list[str | float | bool]) -> Column:
@@ -40,7 +41,11 @@ def numeric(name: str, values: Tensor, kind: str | None = None) -> Column:
     step = grid or (0.0 if decimals is None else 10.0**-decimals)
     origin = float(distinct[counts.argmax()])
     if decimals is not None:
-        step, origin = round(step, decimals), round(origin, decimals)
+        printed = round(step, decimals)  # seconds written as minutes are on no decimal grid
+        step, origin = (
+            printed if abs(printed - step) < step / 200 else step,
+            round(origin, decimals),
+        )
     atoms = [] if few else _atoms(distinct, counts, step)
     floor, ceiling = _natural_bounds(low, high, step, len(values))
     return Column(
@@ -81,32 +86,30 @@ def _grid(distinct: Tensor, counts: Tensor) -> float | None:
     usual = max(2, int((counts[repeated].cumsum(0) < 0.8 * rows).sum()) + 1)
     common = distinct[torch.cat([ranked[:1], repeated[:usual]])].sort().values
     gaps, anchor = common.diff(), distinct[repeated[0]]
+    small = gaps.sort().values[len(gaps) // 10]
+    rough = float(gaps[(gaps / small - 1).abs() < 0.1].mean())
     for divisor in range(1, 11):
-        step = float(gaps.sort().values[len(gaps) // 10]) / divisor
-        step = float(gaps.sum() / (gaps / step).round().sum()) if _fits(gaps, step).all() else step
-        if (
-            counts[ranked[1:]][_fits(distinct[ranked[1:]] - anchor, step)].sum()
-            >= ON_GRID_SHARE * rows
-        ):
+        # A single gap may be off by the last printed digit, so the whole span sets the step.
+        step = rough / divisor
+        step = float(gaps.sum() / (gaps / step).round().sum())
+        offsets = (distinct[ranked[1:]] - anchor) / step
+        on_grid = (offsets - offsets.round()).abs() < GRID_TOLERANCE
+        if counts[ranked[1:]][on_grid].sum() >= ON_GRID_SHARE * rows:
             return step
     return None
-
-
-def _fits(offsets: Tensor, step: float) -> Tensor:
-    return (offsets / step - (offsets / step).round()).abs() < 0.02
 
 
 def _atoms(distinct: Tensor, counts: Tensor, step: float) -> list[float]:
     """Values that are far commoner than any neighbour."""
     padded = torch.nn.functional.pad(counts, (5, 5)).unfold(0, 11, 1)
     neighbours = torch.cat([padded[:, :5], padded[:, 6:]], 1)
-    # A cap is a heap at an end, and needs less contrast to be believed.
-    contrast = torch.full((len(counts),), ATOM_CONTRAST)
-    contrast[[0, -1]] = ATOM_CONTRAST / 2
-    enough = counts >= max(ATOM_SHARE * int(counts.sum()), ATOM_ROWS)
-    heaped = enough & (counts > contrast * neighbours.amax(1))
-    if not step:
-        heaped |= counts >= max(5 * ATOM_SHARE * int(counts.sum()), ATOM_ROWS)
+    large = counts >= max(ATOM_SHARE * int(counts.sum()), ATOM_ROWS)
+    heaped = large & (counts > (ATOM_CONTRAST * neighbours.amax(1) if step else 0))
+    # A cap is a heap at an end. A gap there parts no other values, so less evidence will do.
+    capped = (counts >= max(CAP_SHARE * int(counts.sum()), ATOM_ROWS)) & (
+        counts > CAP_CONTRAST * neighbours.amax(1)
+    )
+    heaped[[0, -1]] |= capped[[0, -1]]
     chosen = counts.masked_fill(~heaped, 0).topk(min(MOST_ATOMS, int(heaped.sum()))).indices
     return sorted(distinct[chosen].tolist())
 
