@@ -13,7 +13,7 @@ from ebm.baselines.gmm import GMM
 from ebm.errors import EBMError, NormalizerError
 from ebm.inference import gaps, modes
 from ebm.inference.conditional import sample_given
-from ebm.inference.denoise import Denoiser
+from ebm.inference.denoise import denoise
 from ebm.inference.impute import impute
 from ebm.inference.latent import Latent
 from ebm.inference.outliers import OutlierRule
@@ -166,7 +166,14 @@ class Density:
         filled, lower, upper = impute(self.latent, self.schema, self.schema.values(x), coverage)
         return self.schema.array(filled), self.schema.array(lower), self.schema.array(upper)
 
-    def denoiser(self, sigma: Any) -> Denoiser:
+    def denoise(self, x: Any, sigma: Any) -> Any:
+        """The posterior mean of the clean rows, under Gaussian noise in the data's own units."""
+        values = self.schema.values(x)
+        return self.schema.array(
+            denoise(self.latent, self.schema, values, self.noise_scales(sigma))
+        )
+
+    def noise_scales(self, sigma: Any) -> Tensor:
         """`sigma` is a number, one number a column, or a mapping from the noisy columns' names."""
         scales = torch.zeros(len(self.columns), dtype=torch.float64)
         try:
@@ -179,11 +186,7 @@ class Density:
             raise EBMError(f"sigma must be a number, or one for each of {self.columns}.") from error
         if not (scales.isfinite().all() and scales.min() >= 0 and scales.max() > 0):
             raise EBMError(f"sigma must be positive, not {sigma!r}.")
-        return Denoiser(self.latent, self.schema, scales)
-
-    def denoise(self, x: Any, sigma: Any) -> Any:
-        """The posterior mean of the clean rows, under Gaussian noise in the data's own units."""
-        return self.schema.array(self.denoiser(sigma)(self.schema.values(x)))
+        return scales
 
     def cluster(self, x: Any, depth: float = 1.0) -> tuple[np.ndarray, Any]:
         """Each row's cluster and each cluster's mode. Valleys under `depth` nats part nothing."""

@@ -1,80 +1,79 @@
-"""The posterior mean of clean rows, under Gaussian noise stated in the data's own units."""
+"""The posterior mean of clean rows, under Gaussian noise stated in the data's own units.
+
+The warp makes such noise non-Gaussian in the network's coordinates, so Tweedie's formula does not
+apply. Instead each cell's likelihood is approximated by a Gaussian "site" in its warped coordinate
+w. The guide times the sites is a mixture in closed form, and importance weights correct both.
+"""
 
 import torch
 from torch import Tensor
 
-from ebm.baselines.gmm import GMM
-from ebm.baselines.mixture import Mixture
-from ebm.inference.gaps import Noise, completions
+from ebm.inference.gaps import Noise
 from ebm.inference.latent import Latent
-from ebm.samplers.chains import resample
-from ebm.tensors import generator_for
+from ebm.tensors import in_chunks
 from ebm.transforms.schema import Schema
 
-DRAWS, GUIDE_ROWS = 256, 20_000
+DRAWS, CHUNK_VALUES = 1024, 2**21
+SITE_CELLS, SITE_REACH = 64, 4.0  # the latter in standard deviations of the noise
+LOOSENING = 0.9  # sites are made a little wide, which keeps the weights bounded
+PINNED = 1e12  # the precision of a cell that has no noise
 
 
-class Denoiser:
-    """E[clean | noisy] by importance sampling.
+def denoise(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> Tensor:
+    """`sigma` has one entry a column. Categories, gaps and columns where it is zero stay as given."""
+    numeric = torch.tensor([not column.levels for column in schema.columns])
+    derived = torch.tensor([column.kind == "derived" for column in schema.columns])
+    sigma, guide = sigma * numeric, latent.guide
+    rows = CHUNK_VALUES // (guide.dim**2 * max(DRAWS, len(guide.weights)))
+    means = in_chunks(lambda part: _posterior_mean(latent, schema, part, sigma), values, rows)
+    means = torch.where((sigma > 0) & ~values.isnan(), means, values)
+    return torch.where(derived & numeric & ~values.isnan(), schema.with_derived(means), means)
 
-    The warp makes such noise non-Gaussian in the network's coordinates, so Tweedie's formula does
-    not apply. Instead, a mixture fitted to the model in the data's units has a closed-form
-    posterior; draws from it are reweighted by the ratio of the energy's density to the mixture's.
-    `sigma` has one entry a column. Categories, and columns where it is zero, are held fixed.
-    """
 
-    def __init__(self, latent: Latent, schema: Schema, sigma: Tensor) -> None:
-        self.latent, self.schema = latent, schema
-        generator, proposal = generator_for(0), latent.target.proposal
-        pool = proposal.sample(4 * GUIDE_ROWS, generator)
-        y = pool[resample(proposal(pool) - latent.level(pool), GUIDE_ROWS, generator)]
-        clean = self._unfold(latent.transform.inverse(y))
-        size = max(1, min(48, GUIDE_ROWS // (3 * y.shape[1] ** 2)))
-        self.guide = GMM(size, ridge=1e-4, restarts=1, tol=3e-3).fit(clean).mixture_
-        self.noisy = (sigma[schema.modelled] > 0) & torch.tensor(
-            [not c.levels for c in schema.axes]
-        )
-        variances = torch.where(self.noisy, sigma[schema.modelled] ** 2, 0.0)
-        # The joint law of (clean, noisy), in which the clean half is a gap to fill.
-        covariances = self.guide.covariances.repeat(1, 2, 2)
-        d = len(variances)
-        covariances[:, d:, d:] += (variances + 1e-8 * clean.var(0)).diag()
-        self.joint = Mixture(self.guide.weights, self.guide.means.repeat(1, 2), covariances)
+def _posterior_mean(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> Tensor:
+    centres, precisions = _sites(latent, schema, values, sigma)
+    w = _draw(latent, centres, precisions)
+    flat = w.flatten(0, 1)
+    clean = schema.decode(latent.transform.columnwise_inverse(flat), valid=False)
+    clean = clean.unflatten(0, w.shape[:2])
+    misfit = ((clean - values[:, None]) / sigma)[..., schema.modelled].square()
+    site = precisions[:, None] * (w - centres[:, None]) ** 2
+    noisy = (sigma > 0)[schema.modelled] & (precisions > 0)
+    log_weights = torch.where(noisy[:, None], site - misfit, 0.0).sum(2) / 2
+    log_ratio = latent.level(flat @ latent.transform.matrix) + latent.column_guide.log_prob(flat)
+    return ((log_weights - log_ratio.view_as(log_weights)).softmax(1)[..., None] * clean).sum(1)
 
-    def _unfold(self, x: Tensor) -> Tensor:
-        """Coordinates with the atoms' gaps closed, which are the data's units."""
-        pairs = zip(self.schema.axes, x.T, strict=True)
-        return torch.stack(
-            [c.decode(axis, valid=False) if c.atoms else axis for c, axis in pairs], 1
-        )
 
-    def __call__(self, values: Tensor) -> Tensor:
-        schema = self.schema
-        seen = values.masked_fill(schema.unseen(values), torch.nan)[:, schema.modelled]
-        d, means = seen.shape[1], torch.empty_like(seen)
-        rows_in = torch.cat([torch.full_like(seen, torch.nan), seen], 1)
-        for rows, filled, _ in completions(self.joint, rows_in, Noise.shared(DRAWS, 2 * d)):
-            draws = filled[..., :d]
-            log_weights = self._log_ratio(draws.flatten(0, 1)).view(len(rows), DRAWS)
-            means[rows] = (log_weights.softmax(1)[..., None] * draws).sum(1)
-        result = values.clone()
-        result[:, schema.modelled] = torch.where(self.noisy, means, values[:, schema.modelled])
-        for j, column in zip(schema.modelled, schema.axes, strict=True):
-            if not column.levels:
-                result[:, j].clamp_(column.low, column.high)
-        computed = torch.tensor([c.kind == "derived" and not c.levels for c in schema.columns])
-        result = torch.where(computed, schema.with_derived(result), result)
-        return result.masked_fill(values.isnan(), torch.nan)
+def _sites(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
+    """Each cell's site, matching the mean and variance of its posterior under its own marginal."""
+    mean, covariance = latent.column_guide.moments()
+    variance = covariance.diagonal()
+    steps = torch.linspace(-SITE_REACH, SITE_REACH, SITE_CELLS + 1).double()[:, None, None]
+    grid = schema.encode((values + steps * sigma).flatten(0, 1))
+    edges = latent.transform.columnwise(grid)[0].unflatten(0, (SITE_CELLS + 1, -1))
+    widths, middles = edges.diff(dim=0), (edges[1:] + edges[:-1]) / 2
+    log_prior = widths.clamp(min=1e-300).log() - (middles - mean) ** 2 / (2 * variance)
+    mass = (log_prior - ((steps[1:] + steps[:-1]) / 2) ** 2 / 2).softmax(0)
+    centre = (mass * middles).sum(0)
+    spread = (mass * ((middles - centre) ** 2 + widths**2 / 12)).sum(0)
+    precision = (1 / spread - 1 / variance).clamp(min=0.05 / variance).clamp(max=PINNED)
+    centre = centre + (centre - mean) / (variance * precision)
+    return centre.nan_to_num(), LOOSENING * precision.nan_to_num()  # a gap constrains nothing
 
-    def _log_ratio(self, draws: Tensor) -> Tensor:
-        x, log_weights = draws.clone(), -self.guide.log_prob(draws)
-        for j, column in enumerate(self.schema.axes):
-            if column.atoms:
-                # An atom is a point, which no draw hits: those within a sliver of it stand for it.
-                sliver = max(column.step, column.atom_width / 10)
-                atoms = draws.new_tensor(column.atoms)
-                gap, nearest = (draws[:, j, None] - atoms).abs().min(1)
-                near = gap < sliver / 2
-                x[:, j] = column.encode(torch.where(near, atoms[nearest], draws[:, j]), 0.0)
-                log_weights += near * torch.tensor(column.atom_width / sliver).log()
-        return log_weights + self.latent.log_density(x)
+
+def _draw(latent: Latent, centres: Tensor, precisions: Tensor) -> Tensor:
+    """From the guide times the sites: (rows, DRAWS, d)."""
+    guide = latent.column_guide
+    prior = guide.inverse_factors.mT @ guide.inverse_factors
+    offsets = (guide.means - centres[:, None])[..., None]
+    factors = torch.linalg.cholesky(prior + precisions.diag_embed()[:, None])
+    roots = torch.linalg.solve_triangular(factors, torch.eye(guide.dim).double(), upper=False)
+    pulls = prior @ offsets
+    shifts = roots.mT @ (roots @ pulls)
+    log_mass = guide.log_scales + roots.diagonal(dim1=2, dim2=3).log().sum(2)
+    log_mass = log_mass - (pulls * (offsets - shifts)).sum((2, 3)) / 2
+    noise = Noise.shared(DRAWS, guide.dim)
+    component = noise.components(log_mass)
+    row = torch.arange(len(centres))[:, None]
+    spread = (noise.normal[..., None] * roots[row, component]).sum(2)
+    return centres[:, None] + shifts[row, component, :, 0] + spread

@@ -1,5 +1,6 @@
 """Rows with empty cells: their marginal density, and draws of what is missing."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -30,7 +31,17 @@ class Noise(NamedTuple):
     def independent(cls, like: Tensor, generator: torch.Generator) -> "Noise":
         return cls(uniform_like(like[:, :1], generator), normal_like(like, generator)[:, None])
 
+    def take(self, rows: Tensor) -> "Noise":
+        return self if len(self.uniform) == 1 else Noise(self.uniform[rows], self.normal[rows])
 
+    def components(self, log_mass: Tensor) -> Tensor:
+        """A component for each draw, from unnormalised log probabilities (rows, components)."""
+        uniform = self.uniform.expand(len(log_mass), -1).contiguous()
+        chosen = torch.searchsorted(log_mass.softmax(1).cumsum(1), uniform)
+        return chosen.clamp(max=log_mass.shape[1] - 1)
+
+
+@functools.cache
 def sobol(n: int, d: int) -> Tensor:
     engine = torch.quasirandom.SobolEngine(d, scramble=True, seed=0)
     return engine.draw(n, dtype=torch.float64).clamp(1e-9, 1 - 1e-9)
@@ -61,10 +72,8 @@ def completions(
             seen = w[rows][:, ~empty]
             joint = marginal.log_joint(seen)
             means = mixture.means[:, None, empty] + (seen - marginal.means[:, None]) @ slopes
-            uniform, normal = (part.expand(len(w), *part.shape[1:])[rows] for part in noise)
-            component = torch.searchsorted(joint.softmax(1).cumsum(1), uniform)
-            component = component.clamp(max=len(means) - 1)
-            spread = (factors[component] * normal[:, :, None, empty]).sum(3)
+            component = noise.take(rows).components(joint)
+            spread = (factors[component] * noise.take(rows).normal[:, :, None, empty]).sum(3)
             filled = w[rows, None].repeat(1, draws, 1)
             filled[:, :, empty] = means[component, torch.arange(len(rows))[:, None]] + spread
             yield rows, filled, joint.logsumexp(1)
