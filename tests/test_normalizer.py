@@ -39,7 +39,18 @@ def test_importance_sampling_states_its_own_error():
     assert abs(errors.mean()) < 0.6 and 0.6 < errors.std() < 1.4
 
 
-def test_annealing_takes_over_when_importance_sampling_fails():
+def test_a_mode_that_the_guide_misses_is_patched_in():
+    def energy(x):
+        modes = torch.stack([(x**2).sum(1), ((x - 4) ** 2).sum(1)])
+        return 1.5 * math.log(2 * math.pi) - (-modes / 2).logsumexp(0)
+
+    found = guided_log_z(energy, unit_gaussian(3), torch.randn(100, 3), 0)
+    assert (found.method, found.converged) == ("importance", True)
+    assert found.value == pytest.approx(math.log(2), abs=0.02)
+
+
+def test_annealing_takes_over_when_importance_sampling_fails(monkeypatch):
+    monkeypatch.setattr("ebm.normalizer.choice.patched", lambda energy, proposal, _: proposal)
     energy, samples, truth = gaussian([12.0, 0.4] * 6)
     found = guided_log_z(energy, unit_gaussian(12), samples, 0)
     assert (found.method, found.converged) == ("annealing", True)

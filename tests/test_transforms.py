@@ -42,6 +42,13 @@ def test_relief_flattens_a_comb_and_leaves_smooth_columns_alone():
     assert Transform.fit(torch.randn(1500, 3).double(), "fine").relief is None
 
 
+def test_relief_does_not_fling_an_outlier_further():
+    x = awkward()
+    x[0, 2] = 1e4
+    reach = [Transform.fit(x, kind).forward(x)[0].abs().max() for kind in ("warp", "fine")]
+    assert reach[1] < 1.2 * reach[0]
+
+
 def test_whitening_does_not_trust_a_covariance_from_few_rows():
     y = Transform.fit(torch.randn(60, 50).double(), "whiten").forward(
         torch.randn(500, 50).double()

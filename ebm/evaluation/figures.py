@@ -23,6 +23,7 @@ COLOURS = {
 }
 DATA_COLOUR = "#8a8f98"
 PIXELS, ARROWS, POINTS, MOST_MARGINALS, MOST_PAIRS = 120, 23, 2000, 24, 4
+BINS = 36
 
 LogProb = Callable[[Tensor], Tensor]
 
@@ -112,7 +113,19 @@ def score_field(splits: Splits, log_prob: LogProb) -> Figure:
 
 
 def _values(splits: Splits, x: Tensor) -> Tensor:
-    return splits.schema.decode(x, valid=False)[:, splits.schema.modelled]
+    return splits.schema.decode(x)[:, splits.schema.modelled]
+
+
+def _bins(column: Column, cells: Tensor) -> tuple[int, tuple[float, float]]:
+    """On a grid, every bin holds the same number of grid points, or the bars would comb."""
+    low, high = (column.low, column.high) if column.levels else _span(cells, 0.03)
+    if not column.step:
+        return BINS, (low, high)
+    low, high = column.snap(cells.new_tensor([low, high])).tolist()
+    points = round((high - low) / column.step) + 1
+    each, start = 1 if column.levels else math.ceil(points / BINS), low - column.step / 2
+    bins = math.ceil(points / each)
+    return bins, (start, start + bins * each * column.step)
 
 
 def marginals(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
@@ -121,7 +134,7 @@ def marginals(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
     figure, panels = _panels(len(columns), 4, 3.1 if len(columns) > 1 else 7, 2.5)
     for j, (panel, column) in enumerate(zip(panels, columns, strict=True)):
         count = len(column.levels)
-        bins, span = (count, (-0.5, count - 0.5)) if count else (36, _span(real[:, j], 0.03))
+        bins, span = _bins(column, real[:, j])
         shape = {"bins": bins, "range": span, "density": True}
         panel.hist(real[:, j], color=DATA_COLOUR, alpha=0.45, label="Training rows", **shape)
         for name, values in drawn.items():
@@ -131,7 +144,7 @@ def marginals(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
             panel.set_xticks(range(count), [_text(level)[:12] for level in column.levels])
             panel.tick_params("x", labelrotation=30 * (count > 3), labelsize=8)
         elif not count:
-            panel.locator_params("x", nbins=4)
+            panel.locator_params("x", nbins=4, integer=column.kind == "integer")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     return figure
 

@@ -55,8 +55,8 @@ def log_z_line(metrics: dict[str, Any]) -> str:
 
 def likelihood_table(metrics: dict[str, Any]) -> Table:
     def with_error(key: str, name: str, form: str) -> str:
-        if name not in metrics[key]:
-            return ""
+        if not math.isfinite(metrics[key].get(name, math.nan)):
+            return "n/a" * (name in metrics[key])
         return f"{number(metrics[key][name], form)} ± {number(metrics[f'{key}_stderr'][name])}"
 
     rows = [

@@ -12,7 +12,7 @@ from ebm.baselines.rough import rough_fit
 from ebm.derivatives import Derivatives, Energy, derivatives
 from ebm.normalizer.annealing import by_annealing
 from ebm.normalizer.estimate import LogZ
-from ebm.normalizer.importance import by_importance
+from ebm.normalizer.importance import by_importance, patched
 from ebm.normalizer.quadrature import by_quadrature
 from ebm.samplers.proposal import Proposal
 from ebm.tensors import generator_for
@@ -28,6 +28,9 @@ def guided_log_z(
         return by_quadrature(energy, guide)
     generator, proposal = generator_for(seed, "normalizer"), Proposal(guide)
     quick = by_importance(energy, proposal, generator)
+    if not quick.converged:
+        proposal = patched(energy, proposal, generator)
+        quick = by_importance(energy, proposal, generator)
     if quick.converged:
         return quick
     slow = by_annealing(energy, proposal, samples.float(), chains, generator)

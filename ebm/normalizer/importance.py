@@ -5,14 +5,17 @@ import math
 import torch
 from torch import Tensor
 
+from ebm.baselines.gmm import GMM
 from ebm.derivatives import Energy
 from ebm.nets.level import CHUNK_ROWS
 from ebm.normalizer.estimate import LogZ
-from ebm.samplers.chains import effective_size
+from ebm.samplers.chains import effective_size, run_chains
+from ebm.samplers.mala import MALA
 from ebm.samplers.proposal import Proposal
 from ebm.tensors import in_chunks
 
 ROUND_DRAWS, MOST_ROUNDS = 50_000, 6
+PATCH_DRAWS, PATCH_COMPONENTS = 512, 8
 WANTED_STDERR = 0.005
 SMALLEST_EFFECTIVE_SIZE = 4000  # a standard error of 0.016
 
@@ -45,6 +48,16 @@ def pareto_k(log_weights: Tensor) -> float:
 
 def importance_log_weights(energy: Energy, proposal: Proposal, x: Tensor) -> Tensor:
     return proposal(x).double() - in_chunks(energy, x, CHUNK_ROWS)
+
+
+def patched(energy: Energy, proposal: Proposal, generator: torch.Generator) -> Proposal:
+    """Add broad components where the weights are largest, which is where the proposal is thin."""
+    x = proposal.sample(ROUND_DRAWS, generator)
+    worst = importance_log_weights(energy, proposal, x).nan_to_num(-math.inf).topk(PATCH_DRAWS)
+    seed = int(torch.randint(2**62, (), generator=generator))
+    nearby = run_chains(energy, x[worst.indices], MALA(), warmup=20, draws=4, seed=seed, thin=5)
+    patch = GMM(PATCH_COMPONENTS, ridge=0.1, restarts=1, tol=3e-3).fit(nearby.draws.flatten(0, 1))
+    return Proposal(proposal.mixture.joined(patch.mixture_, 0.25))
 
 
 def by_importance(energy: Energy, proposal: Proposal, generator: torch.Generator) -> LogZ:

@@ -17,32 +17,35 @@ class Relief:
     """w ↦ Φ⁻¹(F(w)) for each roughly Gaussian column, tabulated at `knots`: (CELLS + 1, d).
 
     F mixes the unit Gaussian with kernel estimates at five bandwidths. The mixing weights maximise
-    leave-one-out likelihood, so a column with no fine structure is left alone.
+    leave-one-out likelihood, so a column with no fine structure is left alone. So is all that
+    lies beyond ±REACH.
     """
 
     knots: Tensor
 
     def _line(self, cell: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Left end, its image and the slope of each cell; the end cells extend outwards."""
-        cell = cell.clamp(0, CELLS - 1)
+        """Left end, its image and the slope of each cell."""
         image = self.knots.gather(0, cell)
         slope = (self.knots.gather(0, cell + 1) - image) / WIDTH
         return cell.double() * WIDTH - REACH, image, slope
 
     def forward(self, w: Tensor) -> tuple[Tensor, Tensor]:
         left, image, slope = self._line(_cell(w))
-        return image + slope * (w - left), slope.log()
+        beyond = w.abs() >= REACH
+        return torch.where(beyond, w, image + slope * (w - left)), slope.log().masked_fill(
+            beyond, 0
+        )
 
     def inverse(self, v: Tensor) -> Tensor:
         cell = torch.searchsorted(self.knots.T.contiguous(), v.T.contiguous()).T - 1
-        left, image, slope = self._line(cell)
-        return left + (v - image) / slope
+        left, image, slope = self._line(cell.clamp(0, CELLS - 1))
+        return torch.where(v.abs() >= REACH, v, left + (v - image) / slope)
 
     @classmethod
     def fit(cls, w: Tensor) -> "Relief | None":
         """None if no column gains."""
         n, d = w.shape
-        counts = w.new_zeros(d, CELLS).scatter_add_(1, _cell(w).T, torch.ones_like(w.T))
+        counts = w.new_zeros(d, CELLS).scatter_add_(1, _cell(w).T, (w.abs() < REACH).T.to(w))
         edges = torch.linspace(-REACH, REACH, CELLS + 1, dtype=w.dtype)
         gaussian = torch.special.ndtr(edges).diff().expand(d, -1)
         cells = torch.arange(CELLS, dtype=w.dtype)
