@@ -52,6 +52,8 @@ def plain(value: Any) -> Any:
 
 
 def save(path: str | Path, density: Density, **more: Any) -> None:
+    if not isinstance(density, Density):
+        raise EBMError("Only a Density can be saved; an estimator keeps its own in `density_`.")
     contents = {"format": FORMAT, "version": VERSION, **plain({"density": density, **more})}
     with replacing(Path(path)) as draft, draft.open("wb") as file:
         torch.save(contents, file)

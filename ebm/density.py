@@ -13,7 +13,7 @@ from ebm.baselines.gmm import GMM
 from ebm.errors import EBMError, NormalizerError
 from ebm.inference import gaps, modes
 from ebm.inference.conditional import sample_given
-from ebm.inference.denoise import denoise
+from ebm.inference.denoise import denoise, noise_scales
 from ebm.inference.impute import impute
 from ebm.inference.latent import Latent
 from ebm.inference.outliers import OutlierRule
@@ -112,6 +112,10 @@ class Density:
         if not isinstance(n, int | np.integer) or n < 1:
             raise EBMError(f"The number of samples must be a positive integer, not {n!r}.")
         sampler, generator, latent = sampler or Ladder(), generator_for(seed), self.latent
+        if not hasattr(sampler, "draw"):
+            raise EBMError("sampler must be an object such as ebm.samplers.Markov(HMC()).")
+        if not isinstance(given or {}, Mapping):
+            raise EBMError("given must map columns to values, as in given.COLUMN=VALUE.")
         if not given:
             y = sampler.draw(latent.target, int(n), generator)
             return self.schema.decode(latent.transform.inverse(y))
@@ -132,7 +136,7 @@ class Density:
                 raise EBMError(
                     f"{column.name!r} is {column.describe()}; give those columns instead."
                 )
-            if self.schema.unseen(values)[0, j] or not column.low <= value <= column.high:
+            if self.schema.unseen(values)[0, j] or not column.allows(value):
                 known = ", ".join(map(str, column.levels)) or column.describe()
                 raise EBMError(f"{row[0, j]!r} is not a value of {column.name!r} ({known}).")
         return values
@@ -163,30 +167,16 @@ class Density:
 
     def impute(self, x: Any, coverage: float = 0.9) -> tuple[Any, Any, Any]:
         """`x` with its gaps filled, and the lower and upper ends of each cell's interval."""
-        filled, lower, upper = impute(self.latent, self.schema, self.schema.values(x), coverage)
-        return self.schema.array(filled), self.schema.array(lower), self.schema.array(upper)
+        values = self.schema.values(x)
+        found = impute(self.latent, self.schema, values, coverage)
+        filled, lower, upper = (self.schema.written_into(x, each, values.isnan()) for each in found)
+        return filled, lower, upper
 
     def denoise(self, x: Any, sigma: Any) -> Any:
         """The posterior mean of the clean rows, under Gaussian noise in the data's own units."""
         values = self.schema.values(x)
-        return self.schema.array(
-            denoise(self.latent, self.schema, values, self.noise_scales(sigma))
-        )
-
-    def noise_scales(self, sigma: Any) -> Tensor:
-        """`sigma` is a number, one number a column, or a mapping from the noisy columns' names."""
-        scales = torch.zeros(len(self.columns), dtype=torch.float64)
-        try:
-            if isinstance(sigma, Mapping):
-                chosen = find_columns(list(sigma), self.columns)
-                scales[chosen] = scales.new_tensor(list(map(float, sigma.values())))
-            else:
-                scales += torch.tensor(np.array(sigma, dtype=np.float64))
-        except (RuntimeError, TypeError) as error:
-            raise EBMError(f"sigma must be a number, or one for each of {self.columns}.") from error
-        if not (scales.isfinite().all() and scales.min() >= 0 and scales.max() > 0):
-            raise EBMError(f"sigma must be positive, not {sigma!r}.")
-        return scales
+        clean = denoise(self.latent, self.schema, values, noise_scales(self.schema, sigma))
+        return self.schema.written_into(x, clean, (clean != values) & ~values.isnan())
 
     def cluster(self, x: Any, depth: float = 1.0) -> tuple[np.ndarray, Any]:
         """Each row's cluster and each cluster's mode. Valleys under `depth` nats part nothing."""

@@ -47,6 +47,8 @@ def energy(net: Energy, x: Tensor, sigma: Tensor | None = None) -> Tensor:
         value = net(x, x.new_zeros(len(x)) if sigma is None else sigma)
     else:
         value = net(x)
+    if not isinstance(value, Tensor):
+        raise EBMError(f"{type(net).__name__} must return a tensor, not {type(value).__name__}.")
     if value.shape != x.shape[:1]:
         raise EBMError(
             f"{type(net).__name__} must return one energy a row, of shape ({len(x)},), "

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator, DensityMixin, OutlierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from ebm.data.interpreting import interpret
+from ebm.data.interpreting import Speller, conform, interpret
 from ebm.data.reading import Format
 from ebm.data.tables import calibration_rows, split_frame
 from ebm.errors import EBMError
@@ -68,9 +68,10 @@ class _Energy(BaseEstimator):
 
     def _rows(self, X: Any) -> Any:
         check_is_fitted(self)
-        X = self._checked(X, reset=False)
-        if isinstance(X, np.ndarray) and hasattr(self, "feature_names_in_") and X.dtype != object:
-            return pd.DataFrame(X, columns=self.feature_names_in_)
+        X, schema = self._checked(X, reset=False), self.density_.schema
+        if isinstance(X, pd.DataFrame) and schema.named:
+            X = X.reset_index(drop=True).rename(columns=str)
+            return conform(X, schema, Speller(X, Format()))
         return X
 
     def _fit(self, X: Any, sample_weight: Any, calibration_share: float, most_steps: float) -> None:

@@ -20,6 +20,11 @@ def as_rows(x: Any, columns: int | None = None) -> Tensor:
         rows = x.detach().to("cpu", torch.float64)
     else:
         try:
+            x = (
+                np.ma.filled(x.astype(np.float64), np.nan)
+                if isinstance(x, np.ma.MaskedArray)
+                else x
+            )
             rows = torch.from_numpy(np.array(x, dtype=np.float64, order="C"))
         except (TypeError, ValueError) as error:
             raise EBMError(f"Expected an array of numbers: {error}") from error

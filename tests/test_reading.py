@@ -90,6 +90,7 @@ def test_a_lone_column_with_decimal_commas(tmp_path):
         ("a,b\n1,2\n3,4\n5,6,7\n8,9\n", "3 cells"),
         ("a,b\n1,2\n3,oops\n5,6\n", "'b' holds numbers, but data row 2 has 'oops'"),
         ("a,b\nkg,m\n1,2\n3,4\n5,6\n", "data row 1 has 'kg'"),
+        ("a;b\n3.750;1\n4.100;2\n", "decimals or thousands"),
         ("a;b\n1,234;1\n2,500;2\n", "decimals or thousands"),
         ('a,b\n1,x\n2,x\n3,x\n4,"x\n5,x\n', "Cannot read"),
     ],
@@ -124,3 +125,20 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(OSError, match="disk full"):
         write_table(path, frames())
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        ("tin,,,\ntin,1,2,3\nbox,4,5,6\n", (3, 4)),
+        ("id,a\n#1,2.1\n#2,2.2,\n#3,2.3\n", (3, 2)),
+        ("a\n2.1\n\n2.2\nNA\n\n", (4, 1)),
+        ("a\n2,1\n2,2\nNA\n2,3\n", (4, 1)),
+        ("2.1,50\n", (1, 2)),
+        ("a,b\n,\n", (1, 2)),
+        ("NA,NA\n1,2\n3,4\n", (3, 2)),
+    ],
+)
+def test_no_row_is_lost(tmp_path, text, shape):
+    (path := tmp_path / "t.csv").write_text(text)
+    assert read_table(path, Format()).shape == shape

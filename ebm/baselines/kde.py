@@ -27,8 +27,8 @@ class KDE:
     ) -> None:
         if kernel not in LOG_KERNELS:
             raise EBMError(f"Unknown kernel {kernel!r}; choose from {', '.join(LOG_KERNELS)}.")
-        if bandwidth is not None and not bandwidth > 0:
-            raise EBMError(f"The bandwidth must be positive, not {bandwidth}.")
+        if bandwidth is not None and (isinstance(bandwidth, str) or not bandwidth > 0):
+            raise EBMError(f"The bandwidth must be a positive number, not {bandwidth!r}.")
         self.kernel, self.bandwidth, self.random_state = kernel, bandwidth, random_state
 
     def fit(self, x: Any, validation: Any = None) -> Self:

@@ -123,11 +123,12 @@ def _set(values: dict[str, Any], key: str, text: str) -> None:
     for section in sections:
         values = values.get(section, {})
     if last not in values:
-        hint = " Did you forget data=table?" if sections == ["data"] else ""
+        hint = " Did you forget data=table?" if "_target_" in values else ""
         raise EBMError(f"There is no setting {key!r} here.{hint}")
     if by_column:
-        others = values[last] if isinstance(values[last], dict) else {}
-        values[last] = others | {_unquoted(by_column[2]): _unquoted(text)}
+        if not isinstance(values[last] or {}, dict):
+            raise EBMError(f"Give either {last}= or {last}.COLUMN=, not both.")
+        values[last] = (values[last] or {}) | {_unquoted(by_column[2]): _unquoted(text)}
     elif LISTS.fullmatch(key):
         text = text[1:-1] if text.startswith("[") and text.endswith("]") else text
         values[last] = [_unquoted(item.strip()) for item in LIST_ITEM.findall(text)]

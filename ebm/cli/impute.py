@@ -1,6 +1,6 @@
 """ebm impute"""
 
-import pandas as pd
+import math
 
 from ebm.cli.config import Settings
 from ebm.cli.rowwise import Chunk, share, stream
@@ -16,16 +16,18 @@ def run(settings: Settings) -> None:
         values = schema.values(chunk.rows)
         imputed = impute(density.latent, schema, values, coverage)
         chunk.put(imputed.values, values.isnan())
-        ends = {"lower": schema.series(imputed.lower), "upper": schema.series(imputed.upper)}
-        chunk.add(
-            {
-                f"{column.name}_{side}": pd.Series(
-                    end[column.name], chunk.cells.index, float
-                ).where(empty)
-                for column, empty in zip(schema.columns, values.isnan().T.numpy(), strict=True)
-                for side, end in ends.items()
-                if not column.is_text
-            }
-        )
+        for j, column in enumerate(schema.columns):
+            if not column.is_text:
+                for side, end in (("lower", imputed.lower), ("upper", imputed.upper)):
+                    cells = end[:, j]
+                    if column.levels:
+                        cells = cells.new_tensor(column.levels)[cells.long()]
+                    chunk.add(
+                        {
+                            f"{column.name}_{side}": cells.where(
+                                values[:, j].isnan(), math.nan
+                            ).numpy()
+                        }
+                    )
 
     stream(settings, "imputed", lambda density: lambda chunk: work(density, chunk))

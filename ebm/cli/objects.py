@@ -20,7 +20,9 @@ def find(section: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     try:
         target = _locate(name)
     except (ImportError, ValueError) as error:
-        raise EBMError(f"Cannot import {name}: {error.__cause__ or error}") from error
+        raise EBMError(
+            f"Cannot import {name}: no such module, or no such name in it ({error.__cause__})"
+        ) from error
     given = {
         key: value for key, value in section.items() if key != "_target_" and value is not None
     }

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from pandas.api.types import is_numeric_dtype, is_string_dtype
+from pandas.api.types import is_string_dtype
 from torch import Tensor
 
 from ebm.cli.config import Settings
@@ -28,22 +27,14 @@ class Chunk:
     cells: pd.DataFrame  # as in the file; the result is built on this
     rows: pd.DataFrame  # the model's columns, as numbers and labels
     schema: Schema
-    speller: Speller
 
     def put(self, values: Tensor, where: Tensor) -> None:
-        """Write `values` into the file's own columns, in its own spelling, at the cells `where`."""
-        columns = zip(
-            match(self.cells, self.schema), self.schema.series(values).values(), strict=True
+        """Write `values` into the file's own columns, at the cells `where`."""
+        names = match(self.cells, self.schema)
+        modelled = self.cells[names].set_axis(self.schema.names, axis=1)
+        self.cells[names] = self.schema.written_into(modelled, values, where).set_axis(
+            names, axis=1
         )
-        for (name, new), chosen in zip(columns, where.T.numpy(), strict=True):
-            old, fresh = self.cells[name], pd.Series(new, self.cells.index)
-            if is_string_dtype(old):
-                text = fresh.astype("string")
-                comma = is_numeric_dtype(fresh) and self.speller.mark(old) == ","
-                fresh = text.str.replace(".", ",") if comma else text
-            elif is_numeric_dtype(old) and old.dtype != bool:
-                old = old.astype(np.float64)
-            self.cells[name] = old.mask(chosen, fresh)
 
     def add(self, columns: dict[str, Any]) -> None:
         if taken := [name for name in columns if name in self.cells]:
@@ -75,7 +66,15 @@ def stream(
         speller = None
         for cells in read_chunks(source, form):
             speller = speller or Speller(cells, form)
-            work(Chunk(cells, conform(cells, density.schema, speller), density.schema, speller))
+            rows = conform(cells, density.schema, speller)
+            # Numbers keep their spelling, unless the output is typed or would mix decimal marks.
+            if out.suffix.lower() not in (".csv", ".tsv") or speller.has_decimal_commas():
+                for column, name in zip(
+                    density.schema.columns, match(cells, density.schema), strict=True
+                ):
+                    if not column.is_text and is_string_dtype(cells[name]):
+                        cells[name] = rows[column.name]
+            work(Chunk(cells, rows, density.schema))
             count += len(cells)
             yield cells
 

@@ -101,8 +101,8 @@ def to_numbers(text: pd.Series, mark: str) -> np.ndarray:
         row = wrong.idxmax()
         raise EBMError(
             f"Column {text.name!r} holds numbers, but data row {row + 1} has {text[row]!r}. "
-            "Correct the cell, list it in data.missing=[...], or give the column a type with "
-            "data.types.NAME=categorical."
+            "Correct the cell or list it in data.missing=[...]. To train on the column as text, "
+            "set data.types.NAME=categorical."
         )
     group = "," if mark == "." else "."
     numbers = plain_numbers(tidied.str.replace(group, "").str.replace(mark, "."))

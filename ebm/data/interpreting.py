@@ -1,7 +1,7 @@
 """From the cells of a frame to numbers and categories, with the reason for any column left out."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -23,8 +23,7 @@ class Speller:
     """Reads one file's cells. The decimal mark is settled from its first chunk, for every chunk."""
 
     def __init__(self, frame: pd.DataFrame, form: Format) -> None:
-        if form.decimal not in (None, ".", ","):
-            raise EBMError(f"data.decimal must be '.' or ',', not {form.decimal!r}.")
+        self.semicolons = frame.attrs.get("separator") == ";"
         self.form, self.extra = form, {str(word).strip().lower() for word in form.missing}
         sample = frame[:: len(frame) // SAMPLE_ROWS + 1]
         self.marks = {name: self._marks(sample[name]) for name in frame.columns}
@@ -44,7 +43,7 @@ class Speller:
         declared = is_bool_dtype(series) or isinstance(series.dtype, pd.CategoricalDtype)
         return not declared and max(self.marks[series.name].values()) > 0.5
 
-    def mark(self, text: pd.Series) -> str:
+    def _mark(self, text: pd.Series) -> str:
         shares = self.marks[text.name]
         if self.form.decimal or shares["."] != shares[","]:
             return self.form.decimal or max(shares, key=lambda mark: shares[mark])
@@ -54,11 +53,12 @@ class Speller:
             for each in self.marks.values()
             if each["."] != each[","] and max(each.values()) > 0.5
         }
-        commas = text[text.str.contains(",", regex=False).fillna(False)]
-        if len(votes) != 1 and len(commas):
+        # A lone point is a decimal point, except in the dialect that uses it for thousands.
+        marked = text[text.str.contains("[.,]" if self.semicolons else ",").fillna(False)]
+        if len(votes) != 1 and len(marked):
             raise EBMError(
-                f"In column {text.name!r}, the comma of {commas.iloc[0]!r} could mark decimals or "
-                "thousands. Set data.decimal=, or data.decimal=. to say which mark is the decimal."
+                f"In column {text.name!r}, the mark in {marked.iloc[0]!r} could mean decimals or "
+                "thousands. Say which is the decimal mark, with data.decimal=, or data.decimal=."
             )
         return votes.pop() if len(votes) == 1 else "."
 
@@ -67,14 +67,26 @@ class Speller:
             numbers = series.to_numpy(np.float64, na_value=np.nan)
         else:
             text = self._text(series, cells.MISSING_NUMBER)
-            numbers = cells.to_numbers(text, self.mark(text))
+            numbers = cells.to_numbers(text, self._mark(text))
         sentinels = pd.to_numeric(pd.Series(sorted(self.extra), dtype=object), errors="coerce")
         return pd.Series(np.where(np.isin(numbers, sentinels), np.nan, numbers), series.index)
 
-    def labels(self, series: pd.Series) -> pd.Series:
+    def labels(self, series: pd.Series, known: Iterable[object] | None = None) -> pd.Series:
+        """Among two-letter codes, or if the `known` labels hold it, NA is a label and not a gap."""
         if is_bool_dtype(series):
             return series
-        return self._text(series, cells.MISSING).map(unescape, na_action="ignore")
+        text = self._text(series, cells.MISSING)
+        if known is None:
+            codes = text.dropna().drop_duplicates()
+            known = ["NA"] * bool(len(codes) > 1 and codes.str.fullmatch("[A-Z]{2}").all())
+        if "NA" in known:
+            text = self._text(series, cells.MISSING - {"na"})
+        return text.map(unescape, na_action="ignore")
+
+    def has_decimal_commas(self) -> bool:
+        return self.form.decimal == "," or any(
+            m[","] > max(m["."], 0.5) for m in self.marks.values()
+        )
 
 
 def interpret(
@@ -152,7 +164,9 @@ def match(frame: pd.DataFrame, schema: Schema) -> list[str]:
 def conform(frame: pd.DataFrame, schema: Schema, speller: Speller) -> pd.DataFrame:
     """The schema's columns of a new file, read as the types that training gave them."""
     read = {
-        column.name: (speller.labels if column.is_text else speller.numbers)(frame[name])
+        column.name: speller.labels(frame[name], column.levels)
+        if column.is_text
+        else speller.numbers(frame[name])
         for column, name in zip(schema.columns, match(frame, schema), strict=True)
     }
     return pd.DataFrame(read)

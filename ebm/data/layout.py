@@ -26,7 +26,7 @@ def records(lines: Iterable[str], separator: str, strict: bool = False) -> Itera
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def find_separator(lines: Sequence[str]) -> str:
+def find_separator(lines: Sequence[str], decimal: str | None) -> str:
     """The one that cuts the most rows into the same number of cells, header included."""
     lines = [line for line in lines if line.strip()]
     if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):
@@ -40,14 +40,15 @@ def find_separator(lines: Sequence[str]) -> str:
         # A lone column with decimal commas, or spaces in its text, has a header that stays whole.
         first = next(i for i, row in enumerate(rows) if len(row) == width)
         lone = first > 0 and len(rows[first - 1]) == 1 and separator in ", "
-        if lone and all(looks_numeric(separator.join(row)) for row in rows[first:]):
+        cells = [separator.join(row) for row in rows[first:]]
+        if lone and all(looks_numeric(cell) or is_missing(cell) for cell in cells):
             return 0.0
         return count / len(rows)
 
-    scores = {separator: agreement(separator) for separator in SEPARATORS}
+    scores = {separator: agreement(separator) for separator in SEPARATORS if separator != decimal}
     best = max(scores.values())
     # Commas and spaces also occur inside cells, so a near tie goes to the rarer characters.
-    return next(s for s in SEPARATORS if scores[s] >= 0.9 * best) if best > 0.5 else "\t"
+    return next(s for s in scores if scores[s] >= 0.9 * best) if best > 0.5 else "\t"
 
 
 def find_layout(rows: list[list[str]], header: bool | None, skip_rows: int | None) -> Layout:
@@ -70,12 +71,13 @@ def find_layout(rows: list[list[str]], header: bool | None, skip_rows: int | Non
     while skip_rows is None and start < len(rows) - 1 and is_preamble(start):
         start += 1
     body = [row for row, cells in zip(rows[start + 1 :], filled[start + 1 :], strict=True) if cells]
-    if not body:
-        raise EBMError("The file holds no rows of data.")
     first = [cell.strip() for cell in rows[start]]
     if header is None:
-        header = _is_header(first, body)
+        header = _is_header(first, body) if body else not any(map(looks_numeric, first))
     if not header:
+        # With no header below it, a sparse row of full width is a row with gaps, not a title.
+        while skip_rows is None and start and len(rows[start - 1]) == width_of_rows > 1:
+            start -= 1
         return Layout(
             [f"column_{j + 1}" for j in range(max(width_of_rows, len(first)))], False, start
         )
@@ -89,16 +91,13 @@ def _is_header(first: list[str], body: list[list[str]]) -> bool:
         [row[j].strip() for row in body if j < len(row) and not is_missing(row[j])]
         for j in range(len(first))
     ]
+    numeric = [sum(map(looks_numeric, column)) > len(column) / 2 for column in columns]
+    if not any(numeric):  # all text: names, unless they recur as values
+        recurring = sum(cell in column for cell, column in zip(first, columns, strict=True))
+        return recurring <= len(first) / 2
     above_numbers = [
-        cell
-        for cell, column in zip(first, columns, strict=True)
-        if sum(map(looks_numeric, column)) > len(column) / 2 and not is_missing(cell)
+        cell for cell, above in zip(first, numeric, strict=True) if above and not is_missing(cell)
     ]
-    if not above_numbers:  # all text: names, unless they recur as values
-        return (
-            sum(cell in column for cell, column in zip(first, columns, strict=True))
-            <= len(first) / 2
-        )
     if not all(map(looks_numeric, above_numbers)):
         return True
     # Numbers can be names too: pandas writes 0, 1, 2, … and spreadsheets have years.

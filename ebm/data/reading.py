@@ -11,6 +11,7 @@ from pathlib import Path
 import chardet
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet
 
 from ebm.data.layout import Layout, find_layout, find_separator, records
@@ -18,6 +19,8 @@ from ebm.errors import EBMError
 
 CHUNK_ROWS, HEAD_LINES, HEAD_BYTES = 50_000, 200, 2**22
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+# So that a column keeps one type, whether or not a chunk of it has gaps.
+NULLABLE = {pa.bool_(): pd.BooleanDtype(), pa.int32(): pd.Int32Dtype(), pa.int64(): pd.Int64Dtype()}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,14 @@ class Format:
     skip_rows: int | None = None
     sheet: str | None = None  # of a workbook, or the array of an NPZ file
     missing: list[str] = field(default_factory=list)  # more spellings of an empty cell
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise EBMError(f"data.decimal must be '.' or ',', not {self.decimal!r}.")
+        if self.header not in (None, True, False):
+            raise EBMError(f"data.header must be true or false, not {self.header!r}.")
+        if not isinstance(self.skip_rows or 0, int) or (self.skip_rows or 0) < 0:
+            raise EBMError(f"data.skip_rows must be a whole number, not {self.skip_rows!r}.")
 
 
 def read_table(path: str | Path, form: Format) -> pd.DataFrame:
@@ -82,7 +93,7 @@ def unescape(text: str) -> str:
 
 def _parquet(path: Path, form: Format) -> Iterator[tuple[pd.DataFrame, bool]]:
     for batch in pyarrow.parquet.ParquetFile(path).iter_batches(CHUNK_ROWS):
-        frame = batch.to_pandas(integer_object_nulls=True)
+        frame = batch.to_pandas(types_mapper=NULLABLE.get)
         yield frame.reset_index(drop=not any(frame.index.names)), True
 
 
@@ -112,9 +123,16 @@ def _workbook(path: Path, form: Format) -> Iterator[tuple[pd.DataFrame, bool]]:
     tables = [name for name, cells in sheets.items() if cells.size]
     if form.sheet is None and len(tables) != 1:
         raise EBMError(f"it holds {len(tables)} filled sheets {tables}; name one with data.sheet=.")
-    cells = sheets[str(form.sheet or tables[0])].astype(str)
-    layout = find_layout(cells[:HEAD_LINES].to_numpy().tolist(), form.header, form.skip_rows)
-    yield _body(cells[layout.skip :].astype("string"), layout), layout.named
+    cells = sheets[str(form.sheet or tables[0])]
+    text = cells.astype(str).astype("string")
+    layout = find_layout(text[:HEAD_LINES].to_numpy().tolist(), form.header, form.skip_rows)
+    body = _body(text[layout.skip :], layout)
+    for j in range(body.shape[1]):  # a column whose cells share a type keeps it
+        typed = (
+            cells.iloc[body.index, j].mask(body.iloc[:, j] == "").infer_objects().convert_dtypes()
+        )
+        body.isetitem(j, body.iloc[:, j] if typed.dtype == object else typed)
+    yield body, layout.named
 
 
 def _text(path: Path, form: Format) -> Iterator[tuple[pd.DataFrame, bool]]:
@@ -129,23 +147,28 @@ def _text(path: Path, form: Format) -> Iterator[tuple[pd.DataFrame, bool]]:
         head = list(itertools.islice(file, HEAD_LINES))
         if not any(line.strip() for line in head):
             raise EBMError("it is empty.")
-        separator = (form.separator or find_separator(head)).replace("\\t", "\t")
+        separator = (form.separator or find_separator(head, form.decimal)).replace("\\t", "\t")
         if len(separator) != 1:
             raise EBMError(f"data.separator must be one character, not {separator!r}.")
         layout = find_layout(list(records(head, separator)), form.header, form.skip_rows)
         rows = records(itertools.chain(head, file), separator, strict=True)
         body, width = itertools.islice(rows, layout.skip, None), len(layout.names)
         while chunk := list(itertools.islice(body, CHUNK_ROWS)):
+            while len(chunk) < CHUNK_ROWS and chunk and not chunk[-1]:  # blank lines at the end
+                chunk.pop()
             chunk = [row if len(row) == width else _fitted(row, width) for row in chunk]
             cells = pd.DataFrame(
                 [row for row in chunk if row], columns=range(width), dtype="string"
             )
+            cells.attrs["separator"] = separator
             yield _body(cells, layout), layout.named
 
 
 def _fitted(row: list[str], width: int) -> list[str]:
     """A row without its trailing separators; nothing for a blank line or a comment."""
-    if not any(cell.strip() for cell in row) or row[0].startswith(("#", "\x1a")):
+    if not any(cell.strip() for cell in row):
+        return [""] * (width == 1)  # in a lone column, a blank line is a gap
+    if row[0].startswith(("# ", "\x1a")) or (len(row) == 1 and row[0].startswith("#")):
         return []
     if len(row) < width or any(cell.strip() for cell in row[width:]):
         raise EBMError(f"a row has {len(row)} cells where the others have {width}: {row[:8]}")

@@ -2,6 +2,8 @@
 
 import csv
 from collections.abc import Iterable
+from datetime import date
+from numbers import Number
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet
 from openpyxl import Workbook
 from openpyxl.cell import WriteOnlyCell
-from pandas.api.types import is_numeric_dtype
+from openpyxl.utils.exceptions import IllegalCharacterError
+from pandas.api.types import is_numeric_dtype, is_scalar
 
 from ebm.errors import EBMError
 from ebm.files import replacing
@@ -65,9 +68,14 @@ def _workbook(path: Path, frames: Iterable[pd.DataFrame]) -> None:
     sheet = book.create_sheet()
 
     def cell(value: object) -> object:
-        if not isinstance(value, str):
-            return None if pd.isna(value) else value
-        text = WriteOnlyCell(sheet, value)
+        if is_scalar(value) and pd.isna(value):
+            return None
+        if isinstance(value, Number | np.bool_ | date) and not getattr(value, "tzinfo", None):
+            return value
+        try:
+            text = WriteOnlyCell(sheet, str(value))
+        except IllegalCharacterError as error:
+            raise EBMError(f"A workbook cannot hold the text {value!r}; write CSV.") from error
         text.data_type = "s"  # never a formula
         return text
 

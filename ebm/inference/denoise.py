@@ -5,13 +5,17 @@ apply. Instead each cell's likelihood is approximated by a Gaussian "site" in it
 w. The guide times the sites is a mixture in closed form, and importance weights correct both.
 """
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from ebm.errors import EBMError
 from ebm.inference.gaps import Noise
 from ebm.inference.latent import Latent
 from ebm.tensors import in_chunks
-from ebm.transforms.schema import Schema
+from ebm.transforms.schema import Schema, find_columns
 
 DRAWS, CHUNK_VALUES = 1024, 2**21
 SITE_CELLS, SITE_REACH = 64, 4.0  # the latter in standard deviations of the noise
@@ -19,15 +23,31 @@ LOOSENING = 0.9  # sites are made a little wide, which keeps the weights bounded
 PINNED = 1e12  # the precision of a cell that has no noise
 
 
+def noise_scales(schema: Schema, sigma: Any) -> Tensor:
+    """From a number, one number a column, or a mapping from the noisy columns' names."""
+    scales = torch.zeros(len(schema.columns), dtype=torch.float64)
+    chosen = find_columns(list(sigma.keys()), schema.names) if hasattr(sigma, "keys") else None
+    try:
+        if chosen is None:
+            scales += torch.tensor(np.array(sigma, dtype=np.float64))
+        else:
+            scales[chosen] = scales.new_tensor([float(value) for _, value in sigma.items()])
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise EBMError(f"sigma must be a number, or one for each of {schema.names}.") from error
+    scales[[bool(column.levels) for column in schema.columns]] = 0
+    if not (scales.isfinite().all() and scales.min() >= 0 and scales.max() > 0):
+        raise EBMError(f"sigma must be positive for a numeric column, not {sigma!r}.")
+    return scales
+
+
 def denoise(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> Tensor:
-    """`sigma` has one entry a column. Categories, gaps and columns where it is zero stay as given."""
-    numeric = torch.tensor([not column.levels for column in schema.columns])
-    derived = torch.tensor([column.kind == "derived" for column in schema.columns])
-    sigma, guide = sigma * numeric, latent.guide
+    """Gaps, and columns whose `sigma` is zero, stay as given."""
+    if not len(values):
+        return values
+    guide, noisy = latent.guide, (sigma > 0) & ~values.isnan()
     rows = CHUNK_VALUES // (guide.dim**2 * max(DRAWS, len(guide.weights)))
     means = in_chunks(lambda part: _posterior_mean(latent, schema, part, sigma), values, rows)
-    means = torch.where((sigma > 0) & ~values.isnan(), means, values)
-    return torch.where(derived & numeric & ~values.isnan(), schema.with_derived(means), means)
+    return torch.where(noisy, means, values)
 
 
 def _posterior_mean(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> Tensor:

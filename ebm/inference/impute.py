@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ebm.errors import EBMError
 from ebm.inference.gaps import weighted_completions
 from ebm.inference.latent import Latent
 from ebm.transforms.schema import Schema
@@ -21,6 +22,8 @@ class Imputed(NamedTuple):
 
 def impute(latent: Latent, schema: Schema, values: Tensor, coverage: float) -> Imputed:
     """Means, or likeliest categories, and central intervals. Observed cells come back untouched."""
+    if not 0 < coverage < 1:
+        raise EBMError(f"coverage must lie between 0 and 1, not {coverage!r}.")
     parts = [_chunk(latent, schema, rows, coverage) for rows in values.split(CHUNK_ROWS)]
     return Imputed(*(torch.cat(each) for each in zip(*parts, strict=True)))
 
@@ -33,8 +36,24 @@ def _chunk(latent: Latent, schema: Schema, values: Tensor, coverage: float) -> I
         rows, filled, log_weights = (torch.cat(each) for each in zip(*found, strict=True))
         draws = latent.transform.columnwise_inverse(filled.flatten(0, 1))
         draws = schema.decode(draws).unflatten(0, (len(rows), DRAWS))
-        estimates[:, rows] = _summarise(schema, draws, log_weights.softmax(1), coverage)
+        weights = log_weights.softmax(1)
+        draws = _honouring_formulas(schema, draws, weights, values[rows])
+        estimates[:, rows] = _summarise(schema, draws, weights, coverage)
     return Imputed(*torch.where(values.isnan(), estimates, values))
+
+
+def _honouring_formulas(schema: Schema, draws: Tensor, weights: Tensor, values: Tensor) -> Tensor:
+    """Condition the draws on each observed total, by regressing its error out of them."""
+    weights, numeric = weights[..., None], torch.tensor([not c.levels for c in schema.columns])
+    for j, column in enumerate(schema.columns):
+        if column.formula:
+            centred = draws - (weights * draws).sum(1, keepdim=True)
+            moments = (weights * centred * centred[..., j, None]).sum(1, keepdim=True)
+            slopes = moments / moments[..., j, None]
+            uncertain = moments[..., j, None] > column.tolerance**2
+            shift = slopes * (draws[..., j] - values[:, None, j])[..., None]
+            draws = torch.where(uncertain & numeric, draws - shift.nan_to_num(), draws)
+    return draws
 
 
 def _summarise(schema: Schema, draws: Tensor, weights: Tensor, coverage: float) -> Tensor:

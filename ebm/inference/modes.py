@@ -86,6 +86,8 @@ def cluster(latent: Latent, x: Tensor, depth: float) -> tuple[Tensor, Tensor]:
 
     A peak joins a higher one unless the straight path between them dips `depth` nats below it.
     """
+    if not len(x):
+        return torch.empty(0, dtype=torch.long), x
     landscape = Landscape(latent, x)
     ends = descend(landscape, landscape.coordinates(x))
     energies, labels = landscape(ends), torch.full((len(x),), -1)

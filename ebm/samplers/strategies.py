@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ebm.baselines.mixture import Mixture
 from ebm.derivatives import Energy
+from ebm.errors import EBMError
 from ebm.nets.level import Level
 from ebm.samplers.chains import Mover, anneal, resample, run_chains
 from ebm.samplers.jump import Jump
@@ -43,6 +44,10 @@ class Ladder:
     levels: int = 24
     moves: int = 2
     jumps: int = 10
+
+    def __post_init__(self) -> None:
+        if self.levels < 2 or min(self.moves, self.jumps) < 0:
+            raise EBMError("The ladder needs two or more levels, and no negative count of moves.")
 
     def path(self, target: Target) -> tuple[Proposal, list[Energy]]:
         energy, proposal, top = target

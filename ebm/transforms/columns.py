@@ -69,6 +69,9 @@ class Column:
             values = values.round(decimals=self.decimals)
         return values.clamp(self.low, self.high) + 0.0  # no negative zero
 
+    def allows(self, value: float) -> bool:
+        return self.low <= value <= self.high and (self.kind != "integer" or value.is_integer())
+
     def describe(self) -> str:
         if self.kind == "derived":
             return f"computed from {', '.join(self.formula)}" if self.formula else "constant"

@@ -5,6 +5,7 @@ Coordinates x have one axis for each column that is not derived.
 """
 
 import math
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +24,9 @@ from ebm.transforms.columns import UNSEEN, Column
 def label_key(label: object) -> str:
     """Names and categories match whatever their letter case, spacing and Unicode form."""
     text = unicodedata.normalize("NFKC", str(label)).casefold()
-    return " ".join(text.replace("_", " ").split())
+    text = " ".join(text.replace("_", " ").split())
+    # One empty cell is enough for pandas to turn the code 7 into 7.0, or True into 1.
+    return {"true": "1", "false": "0"}.get(text) or re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
 def find_columns(wanted: Sequence[str], present: Sequence[object]) -> list[int]:
@@ -62,12 +65,10 @@ class Schema:
 
     def values(self, data: Any) -> Tensor:
         """From a DataFrame, matched by name, or from an array with the columns in order."""
+        if hasattr(data, "to_frame") and self.named and len(self.columns) > 1:  # a Series: one row
+            data = data.to_frame().T
         if hasattr(data, "columns"):
-            by_name = self.named and any(isinstance(name, str) for name in data.columns)
-            if not by_name and data.shape[1] != len(self.columns):
-                raise EBMError(f"Expected {len(self.columns)} columns, got {data.shape[1]}.")
-            order = find_columns(self.names, data.columns) if by_name else range(data.shape[1])
-            pairs = zip(self.columns, order, strict=True)
+            pairs = zip(self.columns, self._positions(data), strict=True)
             values = torch.stack([_from_series(c, data.iloc[:, j]) for c, j in pairs], 1)
         elif any(column.is_text for column in self.columns):
             import pandas as pd
@@ -82,6 +83,32 @@ class Schema:
                 values[:, j] = _numeric_codes(column, values[:, j])
         return values
 
+    def _positions(self, frame: Any) -> list[int]:
+        if self.named and any(isinstance(name, str) for name in frame.columns):
+            return find_columns(self.names, frame.columns)
+        if frame.shape[1] != len(self.columns):
+            raise EBMError(f"Expected {len(self.columns)} columns, got {frame.shape[1]}.")
+        return list(range(len(self.columns)))
+
+    def written_into(self, data: Any, values: Tensor, where: Tensor) -> Any:
+        """A copy of `data` in which only the cells `where` have changed, to `values`."""
+        if hasattr(data, "columns"):
+            result, positions = data.copy(), self._positions(data)
+        else:
+            text = any(column.is_text for column in self.columns)
+            result = np.array(data, dtype=object) if text else as_rows(data).numpy().copy()
+            result, positions = result.reshape(where.shape), list(range(len(self.columns)))
+        for column, j, cells, chosen in zip(
+            self.columns, positions, values.T, where.T, strict=True
+        ):
+            if chosen.any():
+                new = _typed(column, cells[chosen])
+                if hasattr(data, "columns"):
+                    result.isetitem(j, _with_cells(data.iloc[:, j], chosen.numpy(), new))
+                else:
+                    result[chosen.numpy(), j] = new
+        return result
+
     def array(self, values: Tensor) -> Any:
         """An array of numbers, or a DataFrame if a column holds text."""
         if any(column.is_text for column in self.columns):
@@ -95,13 +122,7 @@ class Schema:
 
     def series(self, values: Tensor) -> dict[str, Any]:
         """Each column as an array of its own type."""
-        series = {}
-        for column, cells in zip(self.columns, values.T, strict=True):
-            labels = _labels(column, cells)
-            whole = column.decimals == 0 or (column.levels and not column.is_text)
-            whole = whole and (labels == labels.round()).all() and (abs(labels) < 2**53).all()
-            series[column.name] = labels.astype(np.int64) if whole else labels
-        return series
+        return {c.name: _typed(c, cells) for c, cells in zip(self.columns, values.T, strict=True)}
 
     def encode(self, values: Tensor, position: Tensor | None = None) -> Tensor:
         """Coordinates at `position` in each cell, or at its centre. Unseen categories are empty."""
@@ -163,3 +184,28 @@ def _numeric_codes(column: Column, cells: Tensor) -> Tensor:
 
 def _labels(column: Column, cells: Tensor) -> Any:
     return np.array(column.levels)[cells.long().numpy()] if column.levels else cells.numpy()
+
+
+def _typed(column: Column, cells: Tensor) -> Any:
+    labels = _labels(column, cells)
+    whole = column.decimals == 0 or (column.levels and not column.is_text)
+    whole = whole and (labels == labels.round()).all() and (abs(labels) < 2**53).all()
+    return labels.astype(np.int64) if whole else labels
+
+
+def _with_cells(series: Any, chosen: np.ndarray, new: np.ndarray) -> Any:
+    """`series` with new cells, in its own type if that can hold them."""
+    kind = str(series.dtype)
+    if kind == "category":
+        return _with_cells(series.astype(object).convert_dtypes(), chosen, new).astype("category")
+    if kind in ("str", "string") or new.dtype.kind == "U":
+        series, new = series if kind == "str" else series.astype("string"), new.astype(str)
+    elif new.dtype.kind == "b":
+        series = series.astype("boolean")
+    elif new.dtype.kind == "f" and kind.lower() == "float32":
+        new = new.astype(np.float32)
+    elif new.dtype.kind == "f" or kind == "object":
+        series = series.astype(np.float64)
+    series = series.copy()
+    series.iloc[np.flatnonzero(chosen)] = new
+    return series
