@@ -38,6 +38,8 @@ class Recipe:
     def for_shape(cls, rows: int, dim: int) -> "Recipe":
         if dim <= 2:
             return cls(64, 6, 1, 512, min(6000, 300 + 2 * rows), 0.0)
+        if dim > 40:  # a network narrower than its input cannot correct every direction
+            return cls(128 if dim <= 128 else 256, 4, 2, 128, min(7000, 300 + 4 * rows), 0.03)
         if rows < 8000:
             return cls(64, 6, 4, 128, min(8000, 300 + 4 * rows), 0.03)
         return cls(64, 8, 2, 256, 11000, 0.03)
