@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ebm.baselines.gmm import GMM
 from ebm.errors import EBMError, NormalizerError
 from ebm.inference import gaps, modes
 from ebm.inference.conditional import sample_given
@@ -17,14 +16,13 @@ from ebm.inference.denoise import denoise, noise_scales
 from ebm.inference.impute import impute
 from ebm.inference.latent import Latent
 from ebm.inference.outliers import OutlierRule
-from ebm.normalizer import LogZ, guided_log_z
+from ebm.normalizer import LogZ, explored_log_z
 from ebm.samplers.strategies import Ladder, Sampler
 from ebm.tensors import generator_for, in_chunks
 from ebm.transforms.schema import Schema, find_columns
 
 CHUNK_ROWS = 8192
 CELL_POINTS, GAP_DRAWS = 8, 64
-EXPLORERS, ANNEALING_CHAINS = 4096, 384
 
 
 @dataclass
@@ -51,15 +49,7 @@ class Density:
         return self.normalizer or self.normalize()
 
     def normalize(self, seed: int = 0) -> LogZ:
-        latent, guide, samples = self.latent, self.latent.guide, torch.empty(0)
-        if guide.dim > 2:
-            # The ladder finds mass that the network put where there are no data. Widening the guide
-            # to cover it keeps that mass from going uncounted, which would flatter the likelihood.
-            samples = Ladder(jumps=4).draw(latent.target, EXPLORERS, generator_for(seed))
-            size = max(1, min(24, EXPLORERS // (2 * guide.dim**2)))
-            found = GMM(size, ridge=0.01, restarts=1, tol=3e-3).fit(samples).mixture_
-            guide = guide.joined(found, 0.3)
-        self.normalizer = guided_log_z(latent.level, guide, samples, seed, ANNEALING_CHAINS)
+        self.normalizer = explored_log_z(self.latent.target, seed)
         return self.normalizer
 
     def energy(self, x: Any) -> np.ndarray:

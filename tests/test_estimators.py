@@ -27,7 +27,7 @@ def small(dim):
 )
 def test_scikit_learns_checks(estimator, monkeypatch):
     monkeypatch.setattr("ebm.transforms.warp.STEPS", 20)  # the checks fit some seventy times
-    monkeypatch.setattr("ebm.density.EXPLORERS", 256)
+    monkeypatch.setattr("ebm.normalizer.choice.EXPLORERS", 600)
     results = check_estimator(estimator, on_fail=None, on_skip=None)
     assert not {
         each["check_name"]: each["exception"] for each in results if each["status"] == "failed"

@@ -58,6 +58,15 @@ def test_annealing_takes_over_when_importance_sampling_fails(monkeypatch):
     assert found.stderr < 0.05 and found.diagnostics["effective_size"] < 4000
 
 
+def test_bennetts_ratio_and_its_error():
+    """Gaussian log weights of variance s² have means log Z − s²/2 and −log Z − s²/2."""
+    found = [
+        annealing.bennett(1 + 2 * torch.randn(500), -5 + 2 * torch.randn(500)) for _ in range(200)
+    ]
+    errors = torch.tensor([(value - 3) / stderr for value, stderr in found])
+    assert abs(errors.mean()) < 0.25 and 0.8 < errors.std() < 1.2
+
+
 def test_heavy_tails_are_tamed_by_the_warp():
     law = StudentT(3.0)
     found = estimate_log_z(lambda x: 5 - law.log_prob(x).sum(1), law.sample((5000, 8)))

@@ -1,4 +1,4 @@
-"""log Z by annealed importance sampling (Neal 2001), checked from both sides."""
+"""log Z by annealed importance sampling (Neal 2001), run in both directions."""
 
 import math
 
@@ -12,40 +12,64 @@ from ebm.samplers.chains import Mover, anneal
 from ebm.samplers.hmc import HMC
 from ebm.samplers.proposal import Proposal, bridge
 
-TEMPERATURES = (16, 32, 64, 128, 256)
-WANTED_SPREAD = 0.8  # of the weights about their mean of one
-LARGEST_STDERR = 0.1
+TEMPERATURES = (16, 32, 64, 128)
+WANTED_SPREAD = 1.5  # the standard error times √chains at which more temperatures are not worth it
+LARGEST_STDERR = 0.15
+
+
+def bennett(forward: Tensor, reverse: Tensor) -> tuple[float, float]:
+    """log Z and its standard error, from equally many log weights in each direction.
+
+    Bennett's acceptance ratio solves mean σ(forward − c) = mean σ(reverse + c). Its terms are
+    bounded, so one wild weight cannot sway it as it does either direction's own mean.
+    """
+    low, high = sorted((float(forward.median()), -float(reverse.median())))
+    low, high = low - 50, high + 50
+    for _ in range(60):
+        middle = (low + high) / 2
+        terms = (forward - middle).sigmoid(), (reverse + middle).sigmoid()
+        low, high = (middle, high) if terms[0].mean() > terms[1].mean() else (low, middle)
+    return middle, math.sqrt(sum(float(t.var() / t.mean() ** 2) / len(t) for t in terms))
 
 
 def by_annealing(
     energy: Energy, proposal: Proposal, samples: Tensor, chains: int, generator: torch.Generator
 ) -> LogZ:
-    """Double the temperatures until the estimate holds still and reverse annealing agrees.
+    """Double the temperatures until the estimate holds still and the two directions agree.
 
     Forward annealing errs low on log Z. Reverse annealing, from `samples` back to the proposal,
     errs high; that is a true bound only if the samples are exact.
     """
+    samples = samples[torch.arange(chains) % len(samples)]
 
-    def run(path: list[Energy], x: Tensor) -> tuple[float, float]:
-        mover = Mover(HMC(leapfrog_steps=4), generator, size=0.2)
-        return log_mean_weight(anneal(path, x, mover, moves=1, resampling=False)[1])
+    def log_weights(path: list[Energy], x: Tensor) -> Tensor:
+        mover = Mover(HMC(leapfrog_steps=6), generator, size=0.2)
+        return anneal(path, x, mover, moves=1, resampling=False)[1]
 
     coarse, coarse_error = math.nan, math.nan
     for temperatures in TEMPERATURES:
         path = bridge(proposal, energy, temperatures)
-        value, error = run(path, proposal.sample(chains, generator))
-        diagnostics = {"temperatures": temperatures, "at_half_the_temperatures": coarse}
-        failure, stderr = None, error
+        weights = (
+            log_weights(path, proposal.sample(chains, generator)),
+            log_weights(path[::-1], samples),
+        )
+        (forward, forward_error), (inverse, reverse_error) = map(log_mean_weight, weights)
+        (value, error), failure = bennett(*weights), None
         if not error < LARGEST_STDERR:
             failure = f"annealing has a standard error of {error:.2f}"
         elif not abs(value - coarse) < 3 * math.hypot(error, coarse_error):
             failure = f"annealing gave {coarse:.3f}, then {value:.3f} at twice the temperatures"
-        elif error * math.sqrt(chains) < WANTED_SPREAD or temperatures == TEMPERATURES[-1]:
-            reverse, reverse_error = run(path[::-1], samples[:chains])
-            diagnostics["reverse"], gap = -reverse, abs(value + reverse)
-            stderr = math.hypot(error, gap / 2)
-            if gap < 3 * math.hypot(error, reverse_error) and stderr < LARGEST_STDERR:
-                return LogZ(value, stderr, "annealing", None, diagnostics)
-            failure = f"annealing gave {value:.3f} forwards and {-reverse:.3f} in reverse"
+        elif not abs(forward + inverse) < 3 * math.hypot(forward_error, reverse_error):
+            failure = f"annealing gave {forward:.3f} forwards and {-inverse:.3f} in reverse"
+        diagnostics = {
+            "temperatures": temperatures,
+            "at_half_the_temperatures": coarse,
+            "forward": forward,
+            "reverse": -inverse,
+        }
+        # Only the forward run is free of any flaw in the samples, so its distance counts as error.
+        stderr = math.hypot(error, min(abs(value - forward), forward_error, 2 * error))
+        if failure is None and error * math.sqrt(chains) < WANTED_SPREAD:
+            break
         coarse, coarse_error = value, error
     return LogZ(value, stderr, "annealing", failure, diagnostics)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ebm.baselines.base import finite_rows, tuning_split
+from ebm.baselines.gmm import GMM
 from ebm.baselines.mixture import Mixture
 from ebm.baselines.rough import rough_fit
 from ebm.derivatives import Derivatives, Energy, derivatives
@@ -14,9 +15,13 @@ from ebm.normalizer.annealing import by_annealing
 from ebm.normalizer.estimate import LogZ
 from ebm.normalizer.importance import by_importance, patched
 from ebm.normalizer.quadrature import by_quadrature
+from ebm.samplers import HMC, Ladder, run_chains
 from ebm.samplers.proposal import Proposal
+from ebm.samplers.strategies import Target
 from ebm.tensors import generator_for
 from ebm.transforms.transform import Transform
+
+EXPLORERS, ANNEALING_CHAINS = 4096, 512
 
 
 @torch.no_grad()
@@ -36,6 +41,28 @@ def guided_log_z(
     slow = by_annealing(energy, proposal, samples.float(), chains, generator)
     failure = slow.failure and f"{quick.failure}, and {slow.failure}"
     return replace(slow, failure=failure, diagnostics=quick.diagnostics | slow.diagnostics)
+
+
+def explored_log_z(target: Target, seed: int) -> LogZ:
+    """log Z of a trained energy, whose own samples first improve the guide.
+
+    The ladder finds thin ridges that the guide smooths over, and any mass that the network put
+    where there are no data. Left uncounted, either would flatter the likelihood.
+    """
+    guide, samples = target.proposal.mixture, torch.empty(0)
+    if guide.dim > 2:
+        # Reverse annealing starts from a separate run: particles of one run are kin, and a guide
+        # fitted to some of them would favour the rest.
+        generator = generator_for(seed, "explorers")
+        samples, starts = (
+            Ladder().draw(target, n, generator) for n in (ANNEALING_CHAINS, EXPLORERS)
+        )
+        moved = run_chains(target.energy, starts, HMC(4), warmup=3, draws=4, seed=seed, thin=2)
+        rows = moved.draws.flatten(0, 1).unique(dim=0)
+        size = max(1, min(48, len(rows) // (guide.dim * max(guide.dim, 20))))
+        fitted = GMM(size, ridge=0.005, restarts=1, tol=3e-3).fit(rows).mixture_
+        guide = guide.joined(fitted, 0.6 if size > 8 else 0.3)
+    return guided_log_z(target.energy, guide, samples, seed, ANNEALING_CHAINS)
 
 
 def estimate_log_z(energy: Energy, samples: Any, seed: int | None = 0) -> LogZ:

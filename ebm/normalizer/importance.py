@@ -14,7 +14,7 @@ from ebm.samplers.mala import MALA
 from ebm.samplers.proposal import Proposal
 from ebm.tensors import in_chunks
 
-ROUND_DRAWS, MOST_ROUNDS = 50_000, 6
+ROUND_DRAWS, MOST_ROUNDS = 50_000, 8
 PATCH_DRAWS, PATCH_COMPONENTS = 512, 8
 WANTED_STDERR = 0.005
 SMALLEST_EFFECTIVE_SIZE = 4000  # a standard error of 0.016

@@ -11,9 +11,9 @@ from ebm.derivatives import Energy
 from ebm.samplers.state import Kernel, State
 from ebm.tensors import generator_for, uniform_like
 
-# Each chain's step is shortened by a random factor of up to e², afresh at every transition, so that
+# Each chain's step is shortened by a random factor of up to e⁴, afresh at every transition, so that
 # narrow regions are entered and left and trajectories are never periodic.
-JITTER = 2.0
+JITTER = 4.0
 
 
 class Mover:
@@ -25,7 +25,7 @@ class Mover:
 
     def move(self, energy: Energy, state: State, gain: float = 0.0) -> State:
         """One transition. A positive `gain` then moves the step toward the target acceptance."""
-        jitter = (-JITTER * uniform_like(state.value, self.generator).square()).exp()
+        jitter = (-JITTER * uniform_like(state.value, self.generator) ** 4).exp()
         state, accepted = self.kernel.step(
             energy, state, self.size * jitter[:, None], self.generator
         )
