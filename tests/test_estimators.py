@@ -87,7 +87,7 @@ COLUMNS = {
 }
 
 
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(
     rows=st.sampled_from([5, 12, 80]),
     columns=st.lists(

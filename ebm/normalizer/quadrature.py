@@ -22,7 +22,8 @@ def by_quadrature(energy: Energy, guide: Mixture) -> LogZ:
     `guide` only centres and scales the grid.
     """
     d, (mean, covariance) = guide.dim, guide.moments()
-    factor = torch.linalg.cholesky(covariance)
+    # A guide fitted to a few collinear rows is far thinner than the energy.
+    factor = torch.linalg.cholesky(covariance + 0.01 * covariance.diagonal().diag())
     for nodes in NODES[d]:
         t = torch.linspace(-REACH, REACH, nodes + 1, dtype=torch.float64)
         grid = torch.stack(torch.meshgrid(*[t] * d, indexing="ij"), -1)
