@@ -55,7 +55,7 @@ def help_text(command: str) -> str:
             parts.append(f"{name}={choices} (default {default})")
             name, package = f"{name}/{default}", name
         if default != "null":
-            text = re.sub(r"(?m)^ *_target_.*\n", "", _text(name))
+            text = re.sub(r"(?m)^_target_.*\n", "", _text(name))
             parts[-1] += "\n" + (f"{package}:\n{textwrap.indent(text, '  ')}" if package else text)
     if command == "train":
         table = _text("data/table").split("table\n")[-1] + _text("_format")
