@@ -17,6 +17,9 @@ from ebm.tensors import in_chunks
 ROUND_DRAWS, MOST_ROUNDS = 50_000, 8
 PATCH_DRAWS, PATCH_COMPONENTS = 512, 8
 WANTED_STDERR = 0.005
+# No spread of weights reveals tail mass that the draws never reach. On a funnel in 50 dimensions
+# that came to as much as 0.016.
+UNSEEN_MASS = 0.006
 SMALLEST_EFFECTIVE_SIZE = 4000  # a standard error of 0.016
 
 
@@ -77,5 +80,6 @@ def by_importance(energy: Energy, proposal: Proposal, generator: torch.Generator
         failure = f"the importance weights are heavy-tailed (Pareto k = {k:.2f})"
     # Past k = ½ the weights' variance is infinite and the estimated error runs low.
     stderr *= 1 + 5 * min(max(k - 0.5, 0.0), 0.5)
+    stderr = math.hypot(stderr, UNSEEN_MASS)
     diagnostics = {"draws": len(log_weights), "effective_size": size, "pareto_k": k}
     return LogZ(value, stderr, "importance", failure, diagnostics)
