@@ -5,3 +5,4 @@ data: # where the files are now, if they have moved
   path: null
   val_path: null
   test_path: null
+  root: null

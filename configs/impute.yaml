@@ -4,3 +4,4 @@ defaults:
   - _self_
 
 coverage: 0.9 # of the intervals
+mask: null # for images: one picture or a folder of them, white where pixels are missing

@@ -1,9 +1,9 @@
 defaults:
   - _self_
   - data: spirals
-  - model: mlp
-  - loss: ssm
-  - noise: ladder
+  - model: auto
+  - loss: auto
+  - noise: auto
   - trainer: default
   - experiment: null
 
@@ -13,6 +13,7 @@ out: null # the run's folder; by default a new one under runs/
 resume: null # a run's folder, to continue it
 transform: auto # or fine, warp, whiten, standardize, none
 anchor: null # retry from a mixture if one clearly wins; by default, unless trainer.max_steps is set
+compile: null # by torch.compile; by default, for a run that is long enough to repay it
 optim:
   _target_: ebm.training.recipe.Optimization
   lr: 0.004

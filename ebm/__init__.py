@@ -8,6 +8,8 @@ _NAMES = {
     "load": "checkpoint",
     "save": "checkpoint",
     "Density": "density",
+    "BinaryDensity": "binary",
+    "ImageModel": "images",
     "DensityEstimator": "estimators",
     "OutlierDetector": "estimators",
     "EBMError": "errors",

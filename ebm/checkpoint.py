@@ -1,30 +1,40 @@
 """The versioned checkpoint format: tensors and plain values only, so loading one runs no code."""
 
 import dataclasses
+import io
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ebm.baselines.bernoulli import Bits
 from ebm.baselines.mixture import Mixture
+from ebm.binary import BinaryDensity
 from ebm.density import Density
 from ebm.errors import EBMError
 from ebm.files import replacing
+from ebm.images import ImageModel
+from ebm.inference.conformal import Conformal
 from ebm.inference.latent import Latent
 from ebm.inference.outliers import OutlierRule
-from ebm.nets import BUILT_IN
+from ebm.inference.strangers import StrangerRule
+from ebm.nets import built_in
 from ebm.nets.level import Level, Wall
 from ebm.normalizer import LogZ
 from ebm.transforms.columns import Column
 from ebm.transforms.relief import Relief
 from ebm.transforms.schema import Schema
+from ebm.transforms.support import Support
 from ebm.transforms.transform import Transform
 from ebm.transforms.warp import Warp
 
 FORMAT, VERSION = "ebm", 1
 BEST, LAST = "best.ckpt", "last.ckpt"
+Model = Density | BinaryDensity | ImageModel
+KINDS = {Density: "real", BinaryDensity: "binary", ImageModel: "images"}
 
 
 def plain(value: Any) -> Any:
@@ -33,7 +43,7 @@ def plain(value: Any) -> Any:
         return value.detach().to("cpu", copy=True)
     if isinstance(value, nn.Module):
         kind = type(value)
-        name = next((name for name, built_in in BUILT_IN.items() if kind is built_in), None)
+        name = next((name for name, known in built_in().items() if kind is known), None)
         return {
             "built_in": name,
             "class": f"{kind.__module__}.{kind.__qualname__}",
@@ -51,12 +61,14 @@ def plain(value: Any) -> Any:
     return value
 
 
-def save(path: str | Path, density: Density, **more: Any) -> None:
-    if not isinstance(density, Density):
-        raise EBMError("Only a Density can be saved; an estimator keeps its own in `density_`.")
-    contents = {"format": FORMAT, "version": VERSION, **plain({"density": density, **more})}
-    with replacing(Path(path)) as draft, draft.open("wb") as file:
-        torch.save(contents, file)
+def save(path: str | Path, density: Model, **more: Any) -> None:
+    if type(density) not in KINDS:
+        raise EBMError("Only a model can be saved; an estimator keeps its own in `density_`.")
+    head = {"format": FORMAT, "version": VERSION, "kind": KINDS[type(density)]}
+    # In memory first: torch's writer hides a full disk behind an error of its own.
+    torch.save(head | plain({"density": density, **more}), contents := io.BytesIO())
+    with replacing(Path(path)) as draft:
+        draft.write_bytes(contents.getbuffer())
 
 
 def locate(path: str | Path, name: str = BEST) -> Path:
@@ -71,9 +83,13 @@ def locate(path: str | Path, name: str = BEST) -> Path:
 def read(path: str | Path) -> dict[str, Any]:
     path = locate(path)
     try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch skips the checksums, and would load flipped bits
+                raise ValueError
         contents = torch.load(path, map_location="cpu", weights_only=True)
     except (
         pickle.UnpicklingError,
+        zipfile.BadZipFile,
         RuntimeError,
         EOFError,
         OSError,
@@ -90,44 +106,67 @@ def read(path: str | Path) -> dict[str, Any]:
     return contents
 
 
-def load(path: str | Path, net: nn.Module | None = None) -> Density:
+def load(path: str | Path, net: nn.Module | None = None) -> Any:
     """Open a checkpoint, or a run folder's best one. Pass `net` if the network was your own."""
-    return density_from(read(path)["density"], net)
+    return model_from(read(path), net)
 
 
-def geometry_from(stored: dict[str, Any]) -> tuple[Transform, Mixture]:
-    """A stored density's transform and guide."""
+def row_shape(contents: dict[str, Any]) -> tuple[int, ...]:
+    """Of the rows that a stored model's network takes."""
+    stored = contents["density"]
+    if contents["kind"] == "images":
+        return tuple(stored["mean"].shape)
+    return tuple(stored.get("latent", stored)["level"]["wall"]["centre"].shape)
+
+
+def model_from(contents: dict[str, Any], net: nn.Module | None = None) -> Model:
+    stored = contents["density"]
+
+    def maybe(kind: type, name: str) -> Any:
+        return stored[name] and kind(**stored[name])
+
+    if contents["kind"] == "images":
+        parts = {"net": _network(stored["net"], net), "ends": tuple(stored["ends"])}
+        return ImageModel(**stored | parts | {"outliers": maybe(StrangerRule, "outliers")})
+    schema = Schema([Column(**c) for c in stored["schema"]["columns"]], stored["schema"]["named"])
+    ending = stored["training_rows"], maybe(LogZ, "normalizer")
+    if contents["kind"] == "binary":
+        level, guide = _level(stored["level"], net), Bits(**stored["guide"])
+        return BinaryDensity(schema, level, guide, *ending, maybe(Conformal, "outliers"))
+    latent = stored["latent"]
+    transform, guide = geometry_from(contents)
+    level = dataclasses.replace(_level(latent["level"], net), chart=transform.chart)
+    latent = Latent(transform, level, guide, latent["top_sigma"])
+    return Density(schema, latent, *ending, maybe(OutlierRule, "outliers"))
+
+
+def geometry_from(contents: dict[str, Any]) -> Any:
+    """What a stored model's `Problem` was fitted to, before any network."""
+    stored = contents["density"]
+    if contents["kind"] != "real":
+        binary = contents["kind"] == "binary"
+        return Bits(**stored["guide"]) if binary else (stored["mean"], stored["scale"])
     transform = stored["latent"]["transform"]
-    stages = {
-        "warp": transform["warp"] and Warp(**transform["warp"]),
-        "relief": transform["relief"] and Relief(**transform["relief"]),
-    }
+    kinds = {"warp": Warp, "relief": Relief, "support": Support}
+    stages = {name: transform[name] and kind(**transform[name]) for name, kind in kinds.items()}
     return Transform(**(transform | stages)), Mixture(**stored["latent"]["guide"])
 
 
-def density_from(stored: dict[str, Any], net: nn.Module | None = None) -> Density:
-    schema, latent, normalizer = stored["schema"], stored["latent"], stored["normalizer"]
-    transform, guide = geometry_from(stored)
-    parts = {"net": _network(latent["level"]["net"], net), "wall": Wall(**latent["level"]["wall"])}
-    return Density(
-        Schema([Column(**column) for column in schema["columns"]], schema["named"]),
-        Latent(transform, Level(**(latent["level"] | parts)), guide, latent["top_sigma"]),
-        stored["training_rows"],
-        normalizer and LogZ(**normalizer),
-        stored["outliers"] and OutlierRule(**stored["outliers"]),
-    )
+def _level(stored: dict[str, Any], net: nn.Module | None) -> Level:
+    wall = Wall(**stored["wall"])
+    return Level(_network(stored["net"], net), stored["sigma"], stored["rescale"], wall)
 
 
 def _network(stored: dict[str, Any], net: nn.Module | None) -> nn.Module:
     if net is None:
-        if stored["built_in"] not in BUILT_IN:
+        if stored["built_in"] not in built_in():
             raise EBMError(
                 f"This checkpoint was trained with your own network, {stored['class']}, and a "
                 "checkpoint never imports code. Name it again: ebm.load(path, net=YourNet(...)), "
                 f"or model._target_={stored['class']} on the command line."
             )
         with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random stream
-            net = BUILT_IN[stored["built_in"]](**stored["arguments"])
+            net = built_in()[stored["built_in"]](**stored["arguments"])
     try:
         net.load_state_dict(stored["weights"])
     except RuntimeError as error:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from ebm.errors import EBMError
 
 Energy = Callable[..., Tensor]
 SIGMA_NAMES = ("sigma", "sigmas", "σ", "noise", "noise_level")
+MOST_TANGENT_VALUES = 2**27
 
 
 class Derivatives(NamedTuple):
@@ -57,10 +58,12 @@ def energy(net: Energy, x: Tensor, sigma: Tensor | None = None) -> Tensor:
     return value
 
 
-def axes(x: Tensor) -> Tensor:
+def axes(x: Tensor, chosen: range | None = None) -> Tensor:
     """The coordinate directions, along which curvature sums to the Laplacian: (d, 1, *shape)."""
     d = math.prod(x.shape[1:])
-    return torch.eye(d, dtype=x.dtype, device=x.device).view(d, 1, *x.shape[1:])
+    every = torch.arange(d, device=x.device)
+    some = every if chosen is None else every[chosen.start : chosen.stop]
+    return (some[:, None] == every).to(x.dtype).view(-1, 1, *x.shape[1:])
 
 
 def derivatives(
@@ -78,6 +81,48 @@ def derivatives(
     if has_sweeps(net):
         return net.sweep(x, sigma, directions, level)  # type: ignore[attr-defined]
     return by_autograd(net, x, sigma, directions, level)
+
+
+def laplacian(
+    net: Energy, x: Tensor, sigma: Tensor | None = None, level: bool = False
+) -> Derivatives:
+    """`derivatives` along every axis, a chunk of them at a time if their graph would be large.
+
+    A network may state its `tangent_values`, the memory of one row along one direction.
+    """
+    if has_sweeps(net) and hasattr(net, "laplacian"):
+        return net.laplacian(x, sigma, level)
+    d = x[0].numel()
+    size = max(1, MOST_TANGENT_VALUES // (len(x) * getattr(net, "tangent_values", 4000 + 8 * d)))
+    if size >= d or not isinstance(net, nn.Module):
+        return derivatives(net, x, sigma, axes(x), level)
+    trained = [parameter for parameter in net.parameters() if parameter.requires_grad]
+    curvature = _Recomputed.apply(net, size, sigma, x, *trained)
+    return derivatives(net, x, sigma, None, level)._replace(curvature=curvature)
+
+
+class _Recomputed(torch.autograd.Function):
+    """The Laplacian with no graph; the backward pass builds one for each chunk of axes in turn."""
+
+    @staticmethod
+    def forward(ctx: Any, net: Energy, size: int, sigma: Any, x: Tensor, *trained: Tensor) -> Any:
+        d, ctx.trained = x[0].numel(), trained
+        ctx.x, ctx.chunks = x.detach(), [range(i, min(i + size, d)) for i in range(0, d, size)]
+        ctx.curvature = lambda x, chunk: derivatives(net, x, sigma, axes(x, chunk)).curvature
+        return sum(ctx.curvature(ctx.x, chunk) for chunk in ctx.chunks)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        inputs = [ctx.x.clone().requires_grad_(), *ctx.trained]
+        totals = [torch.zeros_like(each) for each in inputs]
+        for chunk in ctx.chunks:
+            with torch.enable_grad():
+                part = ctx.curvature(inputs[0], chunk)
+            if part.requires_grad:
+                found = torch.autograd.grad(part, inputs, cotangent, materialize_grads=True)
+                torch._foreach_add_(totals, found)
+        return None, None, None, *totals
 
 
 def by_autograd(

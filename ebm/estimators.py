@@ -11,13 +11,12 @@ from sklearn.base import BaseEstimator, DensityMixin, OutlierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
+from ebm import catalog
 from ebm.data.interpreting import Speller, conform, interpret
 from ebm.data.reading import Format
-from ebm.data.tables import calibration_rows, split_frame
+from ebm.data.splits import calibration_rows
+from ebm.data.tables import split_frame
 from ebm.errors import EBMError
-from ebm.losses import LOSSES, NOISES
-from ebm.nets import MLP
-from ebm.training.problem import Problem
 from ebm.training.recipe import Optimization
 
 CALIBRATION_SHARE, MOST_CALIBRATION_ROWS = 0.15, 1999
@@ -25,22 +24,25 @@ CALIBRATION_SHARE, MOST_CALIBRATION_ROWS = 0.15, 1999
 MOST_DETECTOR_STEPS = 3000
 
 
-def _chosen(option: str, value: Any, known: dict[str, Any]) -> Any:
-    if value not in known:
-        raise EBMError(f"Unknown {option} {value!r}; choose from {', '.join(known)}.")
-    return known[value]
+def _chosen(group: str, value: Any) -> Any:
+    """A name as on the command line, or else the caller's own object."""
+    if not isinstance(value, str):
+        return value
+    if value == "auto":
+        return None
+    return catalog.named(group, value) if group == "model" else catalog.named(group, value)()
 
 
 class _Energy(BaseEstimator):
-    noise: Any = "ladder"
+    noise: Any = "auto"
     transform_kind = "auto"
     optimization: Optimization | None = None
 
     def __init__(
         self,
         model: Any = "mlp",
-        loss: Any = "ssm",
-        noise: Any = "ladder",
+        loss: Any = "auto",
+        noise: Any = "auto",
         transform_kind: str = "auto",
         max_steps: int | None = None,
         optimization: Optimization | None = None,
@@ -75,7 +77,10 @@ class _Energy(BaseEstimator):
         return X
 
     def _fit(self, X: Any, sample_weight: Any, calibration_share: float, most_steps: float) -> None:
-        from ebm.training import fit  # Lightning takes seconds to import, and scoring needs none
+        from ebm.training import (  # Lightning takes seconds to import, and scoring needs none
+            fit,
+            plan,
+        )
 
         X = self._checked(X, reset=True)
         left_out: dict[str, str] = {}
@@ -100,19 +105,19 @@ class _Energy(BaseEstimator):
         )
         if splits.left_out and not isinstance(X, pd.DataFrame):
             raise EBMError(f"These columns hold no values: {', '.join(splits.left_out)}.")
-        module = fit.build(
-            Problem.prepare(splits, self.transform_kind, seed),
-            _chosen("model", self.model, {"mlp": MLP})
-            if isinstance(self.model, str)
-            else self.model,
-            {},
-            _chosen("loss", self.loss, LOSSES)() if isinstance(self.loss, str) else self.loss,
-            _chosen("noise", self.noise, NOISES)() if isinstance(self.noise, str) else self.noise,
-            self.optimization or Optimization(),
-            seed,
-            self.max_steps,
+        parts = {
+            group: _chosen(group, getattr(self, group)) for group in ("model", "loss", "noise")
+        }
+        chosen = plan.Plan(
+            transform=self.transform_kind,
+            optimization=self.optimization or Optimization(),
+            seed=seed,
+            max_steps=self.max_steps,
             most_default_steps=most_steps,
+            device=fit.make_trainer(accelerator=self.accelerator).strategy.root_device.type,
+            **parts,
         )
+        module = plan.build(splits, chosen)
         fit.run(module, accelerator=self.accelerator, enable_progress_bar=self.verbose)
         self.density_, self.left_out_ = (
             fit.finish(module, anchor=self.max_steps is None),
@@ -126,9 +131,9 @@ class DensityEstimator(DensityMixin, _Energy):
 
     Parameters
     ----------
-    model : "mlp", an `nn.Module` (copied, never changed), or a function that builds one
-    loss : "ssm", "exact", "dsm", or an object from `ebm.losses`
-    noise : "ladder", "fixed", "none", or an object from `ebm.losses`
+    model : "mlp", "gaussian", an `nn.Module` (copied, never changed), or a function that builds one
+    loss : a name as on the command line ("auto", "ssm", "exact" and so on), or an object from `ebm.losses`
+    noise : "auto", "ladder", "fixed", "none", or an object from `ebm.losses`
     transform_kind : "auto", "fine", "warp", "whiten", "standardize" or "none"
     max_steps, optimization : omitted, they follow from the data
 
@@ -171,7 +176,7 @@ class OutlierDetector(OutlierMixin, _Energy):
         self,
         false_alarm_rate: float = 0.05,
         model: Any = "mlp",
-        loss: Any = "ssm",
+        loss: Any = "auto",
         max_steps: int | None = None,
         accelerator: str = "auto",
         verbose: bool = False,

@@ -50,11 +50,17 @@ def generator_for(
 
 def normal_like(x: Tensor, generator: torch.Generator) -> Tensor:
     # Drawn in float32, which torch vectorises; float64 draws are several times slower.
-    return torch.randn(x.shape, generator=generator, device=x.device).to(x.dtype)
+    return torch.randn(x.shape, generator=generator, device=generator.device).to(x)
 
 
 def uniform_like(x: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.rand(x.shape, generator=generator, device=x.device, dtype=x.dtype)
+    return torch.rand(x.shape, generator=generator, device=generator.device, dtype=x.dtype).to(x)
+
+
+def sample_count(n: Any) -> int:
+    if not isinstance(n, int | np.integer) or n < 1:
+        raise EBMError(f"The number of samples must be a positive integer, not {n!r}.")
+    return int(n)
 
 
 def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor, rows: int) -> Tensor:

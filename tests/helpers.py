@@ -2,20 +2,25 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from torch import nn
 
 from ebm.cli.main import main
 from ebm.data.tables import split_frame
-from ebm.losses import NoiseLadder, SlicedScoreMatching
-from ebm.nets import MLP
 from ebm.training import fit
-from ebm.training.problem import Problem
-from ebm.training.recipe import Optimization
+from ebm.training.plan import Plan, build
 
 
 def command(name, *arguments):
     main(name, [str(argument) for argument in arguments])
+
+
+def failure(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        command(*arguments)
+    assert stop.value.code.startswith("error: ") and "\n" not in stop.value.code
+    return stop.value.code
 
 
 def splits_of(x, seed=0):
@@ -23,18 +28,10 @@ def splits_of(x, seed=0):
 
 
 def trained(
-    splits, steps, model=MLP, loss=None, noise=None, kind="auto", seed=0, anchor=False, **arguments
+    splits, steps, model=None, loss=None, noise=None, kind="auto", seed=0, anchor=False, **arguments
 ):
-    module = fit.build(
-        Problem.prepare(splits, kind, seed),
-        model,
-        arguments,
-        loss or SlicedScoreMatching(),
-        noise or NoiseLadder(),
-        Optimization(),
-        seed,
-        steps,
-    )
+    chosen = Plan(model, arguments, loss, noise, kind, seed=seed, max_steps=steps)
+    module = build(splits, chosen)
     fit.run(module)
     return fit.finish(module, anchor)
 

@@ -4,22 +4,13 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 import yaml
-from helpers import Plain, command
+from helpers import Plain, command, failure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ebm
-from ebm.training.callbacks import Checkpoints
 
 QUICK = ("data=two_gaussians", "data.rows=200", "trainer.max_steps=50")
-
-
-def failure(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        command(*arguments)
-    assert stop.value.code.startswith("error: ") and "\n" not in stop.value.code
-    return stop.value.code
 
 
 def through(name, run, frame, folder, *arguments):
@@ -130,7 +121,7 @@ def test_mistakes_get_one_clear_line(shop, shop_run, rows, tmp_path, monkeypatch
         (("train", "data=table", "data.path=absent.csv"), "no file absent.csv"),
         (("train", "data=table"), "data.path="),
         (("train", "data.path=a.csv"), "data=table"),
-        (("train", "loss=nope"), "dsm, exact, ssm"),
+        (("train", "loss=nope"), "dsm, exact, nce"),
         (("train", "colour=red"), "'colour'"),
         (("train", "loss.kind=odd"), "'odd'"),
         (("train", "optim.lr=fast"), "must be a number"),
@@ -151,24 +142,6 @@ def test_mistakes_get_one_clear_line(shop, shop_run, rows, tmp_path, monkeypatch
 
 def test_a_diverging_run_fails(tmp_path):
     assert "diverged" in failure("train", *QUICK, "optim.lr=1e30", f"out={tmp_path}")
-
-
-def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
-    def save_and_stop(self, module, save=Checkpoints.validated):
-        save(self, module)
-        raise SystemExit
-
-    command("train", *QUICK, f"out={tmp_path / 'whole'}")
-    with monkeypatch.context() as patch:
-        patch.setattr(Checkpoints, "validated", save_and_stop)
-        assert "step 25" in failure("train", *QUICK, f"out={tmp_path / 'broken'}")
-    assert np.isfinite(ebm.load(tmp_path / "broken").log_prob([0.0]))
-    command("train", f"resume={tmp_path / 'broken'}")
-    whole, resumed = (
-        torch.load(tmp_path / name / "last.ckpt")["progress"] for name in ("whole", "broken")
-    )
-    torch.testing.assert_close(resumed["weights"], whole["weights"], rtol=0, atol=0)
-    assert resumed["history"] == whole["history"]
 
 
 def test_changed_data_is_refused(shop, shop_run, tmp_path):

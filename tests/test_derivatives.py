@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ebm.baselines.mixture import Mixture
-from ebm.derivatives import axes, by_autograd, derivatives, has_sweeps
+from ebm.derivatives import axes, by_autograd, derivatives, has_sweeps, laplacian
 from ebm.errors import EBMError
 from ebm.losses import ExactScoreMatching, SlicedScoreMatching
-from ebm.nets import MLP
+from ebm.nets import MLP, Conv, tangents
 from ebm.nets.anchored import Anchored
 from ebm.nets.inspection import check_network
 
@@ -36,6 +36,45 @@ def test_sweeps_agree_with_autograd(dim, width, depth, members, rows, kind, trai
     directions = {"axes": axes(x), "random": torch.randn(2, rows, dim).double(), "none": None}[kind]
     ours = outputs_and_gradients(derivatives, net, x, sigma, directions)
     torch.testing.assert_close(ours, outputs_and_gradients(by_autograd, net, x, sigma, directions))
+
+
+def by_every_axis(net, x, sigma, _, level):
+    return laplacian(net, x, sigma, level)
+
+
+@pytest.mark.parametrize("kept", [0, 10**6])
+@pytest.mark.parametrize(("dim", "width", "members"), [(5, 6, 1), (9, 5, 1), (9, 5, 2)])
+def test_the_laplacian_is_the_same_in_chunks_and_by_units(monkeypatch, kept, dim, width, members):
+    monkeypatch.setattr(tangents, "CHUNK_VALUES", 2 * 4 * width)
+    monkeypatch.setattr(tangents, "MOST_KEPT_VALUES", kept)
+    net = scrambled(MLP(dim, width, 3, members)).double()
+    x, sigma = torch.randn(4, dim).double().requires_grad_(), torch.rand(4).double()
+    pair = [outputs_and_gradients(p, net, x, sigma, axes(x)) for p in (by_every_axis, by_autograd)]
+    torch.testing.assert_close(*pair)
+
+
+def test_any_networks_laplacian_is_the_same_in_chunks():
+    net, x, sigma = Conditioned(5).double(), torch.randn(4, 5).double(), torch.rand(4).double()
+    net.tangent_values, net.layers[-1].bias = 2**24, None
+    paths = (by_every_axis, by_autograd)
+    pair = [outputs_and_gradients(p, net, x.requires_grad_(), sigma, axes(x)) for p in paths]
+    torch.testing.assert_close(*pair)
+
+
+@given(
+    shape=st.tuples(st.sampled_from([1, 3]), st.integers(4, 11), st.integers(4, 11)),
+    patch=st.sampled_from([1, 2, 4]),
+    directions=st.integers(0, 2),
+)
+def test_convolutional_sweeps_agree_with_autograd(shape, patch, directions):
+    net = scrambled(Conv(shape, (3, 4), (1, 2), 5, patch), 0.15).double()
+    x, sigma = torch.randn(3, *shape).double().requires_grad_(), torch.rand(3).double() + 0.5
+    v = torch.randn(directions, *x.shape).double() if directions else None
+    pair = [
+        outputs_and_gradients(lambda *given, path=path: path(*given[:4], False), net, x, sigma, v)
+        for path in (derivatives, by_autograd)
+    ]
+    torch.testing.assert_close(*pair)
 
 
 @pytest.mark.parametrize("sliced", [True, False])

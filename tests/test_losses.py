@@ -5,8 +5,8 @@ import torch
 from helpers import Quadratic, scrambled
 from torch import nn
 
+from ebm import catalog
 from ebm.losses import (
-    LOSSES,
     DenoisingScoreMatching,
     ExactScoreMatching,
     FixedNoise,
@@ -15,6 +15,7 @@ from ebm.losses import (
 )
 from ebm.nets import MLP
 
+LOSSES = {name: loss for name, loss in catalog.classes("loss").items() if loss.takes_noise}
 THETAS = {"flat": [0.5, 1.0, 4.0], "image": [[[0.5, 1.0], [2.0, 4.0]]]}
 
 
@@ -65,7 +66,7 @@ class Blurred(nn.Module):
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_true_ladder_is_a_stationary_point(name):
     def gradient(net):
-        terms = NoiseLadder(0.05).terms(LOSSES[name](), net, 2 * torch.randn(512, 3))
+        terms = NoiseLadder(0.05, 5, 0.5, 5).terms(LOSSES[name](), net, 2 * torch.randn(512, 3))
         return torch.autograd.grad(sum(terms.values()), net.knobs)[0]
 
     for knob in (0, 1):

@@ -12,14 +12,15 @@ import torch
 
 from ebm.cli import config, objects
 from ebm.cli.main import COMMANDS
-from ebm.nets import make_network
+from ebm.losses import SlicedScoreMatching
+from ebm.nets import MLP, make_network
 from ebm.nets.inspection import check_network
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    "errors", "files", "tensors", "derivatives", "transforms", "nets", "baselines", "samplers",
-    "losses", "normalizer", "inference", "density", "data", "evaluation", "checkpoint", "training",
-    "estimators", "cli",
+    "errors", "catalog", "files", "tensors", "derivatives", "transforms", "nets", "baselines",
+    "samplers", "losses", "normalizer", "inference", "tabular", "binary", "images", "density", "data",
+    "evaluation", "checkpoint", "training", "estimators", "cli",
 ]  # fmt: skip
 LIGHT = {"torch", "numpy", "ebm", *sys.stdlib_module_names}
 
@@ -29,6 +30,7 @@ def choices(*groups):
         (group, path.stem)
         for group in groups
         for path in sorted((ROOT / "configs" / group).iterdir())
+        if path.stem != "auto"
     ]
 
 
@@ -47,9 +49,10 @@ def test_configs_repeat_the_defaults_of_python(group, name):
 
 @pytest.mark.parametrize(("group", "name"), choices("loss", "model", "experiment"))
 def test_every_choice_gives_finite_gradients(group, name):
-    chosen, x = settings(group, name), torch.randn(16, 3)
+    chosen, x = settings(group, name), torch.rand(4, 1, 4, 4)
     factory, arguments = objects.find(chosen["model"])
-    net, loss = make_network(factory, 3, arguments), objects.build(chosen["loss"])
+    net = make_network(factory or MLP, x.shape[1:], arguments)
+    loss = objects.build(chosen["loss"]) or SlicedScoreMatching()
     check_network(net, x, loss.needs_curvature)
     loss(net, x).backward()
     assert all(parameter.grad.isfinite().all() for parameter in net.parameters())
@@ -103,7 +106,7 @@ def test_the_wheel_trains_and_samples_outside_the_checkout(tmp_path):
             [sys.executable, *arguments], cwd=tmp_path, env=environment, text=True
         )
 
-    assert run("-c", "from ebm.cli.config import CONFIGS; print(CONFIGS)").startswith(str(site))
+    assert run("-c", "from ebm.catalog import CONFIGS; print(CONFIGS)").startswith(str(site))
     assert "True density" in run(site / "bin/ebm", "train", "data.rows=200", "trainer.max_steps=20")
     (folder,) = (tmp_path / "runs").iterdir()
     run(site / "bin/ebm", "sample", f"checkpoint={folder}", "n=7", "out=s.csv")

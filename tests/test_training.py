@@ -6,9 +6,10 @@ import torch
 from helpers import Conditioned, Plain, Quadratic, splits_of, trained
 
 import ebm
+from ebm import catalog
 from ebm.data.toys import toy
 from ebm.errors import EBMError
-from ebm.losses import LOSSES, ExactScoreMatching, FixedNoise, NoiseLadder, NoNoise
+from ebm.losses import ExactScoreMatching, FixedNoise, NoiseLadder, NoNoise
 
 
 def kl_from_truth(density, splits):
@@ -38,11 +39,17 @@ def test_separated_modes_keep_their_weights():
 
 
 @pytest.mark.parametrize("noise", [NoiseLadder(), FixedNoise(0.1), NoNoise()])
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", ["exact", "ssm", "dsm"])
 def test_every_loss_learns_under_every_noise(loss, noise):
     splits = toy("two_gaussians", 3000)
     density = trained(
-        splits, 350, loss=LOSSES[loss](), noise=noise, kind="whiten", width=32, depth=2
+        splits,
+        350,
+        loss=catalog.named("loss", loss)(),
+        noise=noise,
+        kind="whiten",
+        width=32,
+        depth=2,
     )
     assert kl_from_truth(density, splits) < 0.05  # a single Gaussian is 0.33 away
 

@@ -4,4 +4,5 @@ val_check_interval: null # in steps, at most 1000
 log_every_n_steps: 50
 accelerator: auto
 devices: 1
+precision: null # 32-true; for images bf16-mixed, if the processor has it
 enable_progress_bar: true

@@ -22,6 +22,11 @@ class Mixture:
     def dim(self) -> int:
         return self.means.shape[1]
 
+    def to(self, device: torch.device) -> "Mixture":
+        if self.means.device == device:
+            return self
+        return Mixture(*(part.to(device) for part in (self.weights, self.means, self.covariances)))
+
     @cached_property
     def factors(self) -> Tensor:
         factors: Tensor = torch.linalg.cholesky(self.covariances)
@@ -29,7 +34,7 @@ class Mixture:
 
     @cached_property
     def inverse_factors(self) -> Tensor:
-        identity = torch.eye(self.dim, dtype=self.means.dtype)
+        identity = torch.eye(self.dim).to(self.means)
         inverse: Tensor = torch.linalg.solve_triangular(self.factors, identity, upper=False)
         return inverse
 
@@ -66,6 +71,8 @@ class Mixture:
         draws = normal_like(self.means.new_empty(n, self.dim), generator)
         if spread is not None:
             draws *= spread
+        if n * self.dim**2 <= CHUNK_VALUES or not draws.is_cpu:
+            return self.means[component] + (self.factors[component] * draws[:, None]).sum(2)
         for k in component.unique().tolist():
             chosen = component == k
             draws[chosen] = self.means[k] + draws[chosen] @ self.factors[k].T

@@ -14,14 +14,13 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ebm.catalog import CONFIGS
 from ebm.errors import EBMError
 
-# A wheel carries the folder inside the package; a checkout has it at the top.
-_PACKAGE = Path(__file__).resolve().parents[1]
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-
 # Hydra's grammar would reject or reinterpret these: "a,b.csv", "Jitter(%)", "2026_01_01".
-TEXT = re.compile(r"out|resume|checkpoint|input|data\.(\w*path|group|separator|decimal|sheet)")
+TEXT = re.compile(
+    r"out|resume|checkpoint|input|mask|data\.(\w*path|root|group|separator|decimal|sheet)"
+)
 LISTS = re.compile(r"data\.(exclude|missing)")
 BY_COLUMN = re.compile(r"(given|sigma|data\.types)\.(.+)")
 LIST_ITEM = re.compile(
@@ -29,6 +28,8 @@ LIST_ITEM = re.compile(
 )
 # These take the arguments of a class that the configs cannot list.
 OPEN = ("model.", "trainer.")
+# So do these while they are `auto`; otherwise Hydra knows their keys.
+AUTOMATIC = ("loss", "noise", "sampler")
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,25 @@ def help_text(command: str) -> str:
             parts.append(f"{name}={choices} (default {default})")
             name, package = f"{name}/{default}", name
         if default != "null":
-            text = re.sub(r"(?m)^_target_.*\n", "", _text(name))
-            parts[-1] += "\n" + (f"{package}:\n{textwrap.indent(text, '  ')}" if package else text)
+            parts[-1] += "\n" + _settings_text(name, package)
+        if default == "auto":
+            for path in sorted((CONFIGS / package).glob("*.yaml")):
+                if path.stem != "auto" and (
+                    text := _settings_text(f"{package}/{path.stem}", package)
+                ):
+                    parts.append(f"With {package}={path.stem}:\n{text}")
     if command == "train":
         table = _text("data/table").split("table\n")[-1] + _text("_format")
+        parts += [
+            f"With data={n}:\n{_settings_text(f'data/{n}', 'data')}" for n in ("images", "mnist")
+        ]
         parts.append(f"With data=table:\ndata:\n{textwrap.indent(table, '  ')}")
     return "\n".join(parts)
+
+
+def _settings_text(name: str, package: str) -> str:
+    text = re.sub(r"(?m)^_target_: (ebm.*\n|null )", "", _text(name))
+    return f"{package}:\n{textwrap.indent(text, '  ')}" if package and text else text
 
 
 def _text(name: str) -> str:
@@ -75,12 +89,14 @@ def jobs(command: str, arguments: list[str]) -> Iterator[Settings]:
     pairs = [(key.lstrip("+"), value) for key, value in (each.split("=", 1) for each in overrides)]
     keys, literal, for_hydra = [key for key, _ in pairs], {}, []
     for (key, value), override in zip(pairs, overrides, strict=True):
+        automatic = "." in key and key.split(".")[0] in {*AUTOMATIC} - {*keys}
         if any(pattern.fullmatch(key) for pattern in (TEXT, LISTS, BY_COLUMN)):
             literal[key] = value
         else:
-            for_hydra.append(f"++{key}={value}" if key.startswith(OPEN) else override)
+            for_hydra.append(f"++{key}={value}" if key.startswith(OPEN) or automatic else override)
     if "resume" in literal and any(key.startswith("data.") for key in literal):
-        for_hydra.append("data=table")  # to say where the files are now
+        # Only to give the keys a place: they say where the files are now.
+        for_hydra.append("data=mnist" if "data.root" in literal else "data=table")
     try:
         sweep = [for_hydra]
         if len(overrides) < len(arguments):
@@ -123,7 +139,7 @@ def _set(values: dict[str, Any], key: str, text: str) -> None:
     for section in sections:
         values = values.get(section, {})
     if last not in values:
-        hint = " Did you forget data=table?" if "_target_" in values else ""
+        hint = " Did you forget data=table or data=images?" if "_target_" in values else ""
         raise EBMError(f"There is no setting {key!r} here.{hint}")
     if by_column:
         if not isinstance(values[last] or {}, dict):

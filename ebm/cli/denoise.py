@@ -1,24 +1,22 @@
 """ebm denoise"""
 
-from collections.abc import Callable
-
 from ebm.cli.config import Settings
+from ebm.cli.opening import open_checkpoint
 from ebm.cli.rowwise import Chunk, stream
-from ebm.density import Density
-from ebm.inference.denoise import denoise, noise_scales
+from ebm.errors import EBMError
 
 
 def run(settings: Settings) -> None:
     sigma = settings.required("sigma", "SIZE (or sigma.COLUMN=SIZE)")
+    opened = open_checkpoint(settings)
+    if opened.has_images:
+        from ebm.cli import images
 
-    def job(density: Density) -> Callable[[Chunk], None]:
-        scales = noise_scales(density.schema, sigma)
+        return images.denoise(settings, opened)
+    if opened.stored["kind"] == "binary":
+        raise EBMError("A binary table has no Gaussian noise to remove.")
 
-        def work(chunk: Chunk) -> None:
-            values = density.schema.values(chunk.rows)
-            clean = denoise(density.latent, density.schema, values, scales)
-            chunk.put(clean, (clean != values) & ~values.isnan())
+    def work(chunk: Chunk) -> None:
+        chunk.put(*opened.model.denoise_values(chunk.schema.values(chunk.rows), sigma))
 
-        return work
-
-    stream(settings, "denoised", job)
+    stream(settings, opened, "denoised", work)

@@ -1,33 +1,29 @@
 """ebm impute"""
 
-import math
+import numpy as np
 
 from ebm.cli.config import Settings
-from ebm.cli.rowwise import Chunk, share, stream
-from ebm.density import Density
-from ebm.inference.impute import impute
+from ebm.cli.objects import share
+from ebm.cli.opening import open_checkpoint
+from ebm.cli.rowwise import Chunk, stream
+from ebm.transforms.schema import labels_of
 
 
 def run(settings: Settings) -> None:
-    coverage = share(settings, "coverage")
+    coverage, opened = share(settings, "coverage"), open_checkpoint(settings)
+    if opened.has_images:
+        from ebm.cli import images
 
-    def work(density: Density, chunk: Chunk) -> None:
-        schema = density.schema
-        values = schema.values(chunk.rows)
-        imputed = impute(density.latent, schema, values, coverage)
-        chunk.put(imputed.values, values.isnan())
-        for j, column in enumerate(schema.columns):
+        return images.impute(settings, opened)
+
+    def work(chunk: Chunk) -> None:
+        values = chunk.schema.values(chunk.rows)
+        imputed, empty = opened.model.impute_values(values, coverage), values.isnan()
+        chunk.put(imputed.values, empty)
+        for j, column in enumerate(chunk.schema.columns):
             if not column.is_text:
                 for side, end in (("lower", imputed.lower), ("upper", imputed.upper)):
-                    cells = end[:, j]
-                    if column.levels:
-                        cells = cells.new_tensor(column.levels)[cells.long()]
-                    chunk.add(
-                        {
-                            f"{column.name}_{side}": cells.where(
-                                values[:, j].isnan(), math.nan
-                            ).numpy()
-                        }
-                    )
+                    cells = np.where(empty[:, j], labels_of(column, end[:, j]), np.nan)
+                    chunk.add({f"{column.name}_{side}": cells})
 
-    stream(settings, "imputed", lambda density: lambda chunk: work(density, chunk))
+    stream(settings, opened, "imputed", work)

@@ -8,11 +8,11 @@ from ebm.errors import EBMError
 
 COMMANDS = {
     "train": "fit an energy and compare it with a GMM and a KDE",
-    "sample": "draw rows from a trained model",
+    "sample": "draw rows or images from a trained model",
     "evaluate": "write a run's metrics.json and report.html again",
-    "score": "give each row of a file its density, outlier score and p-value",
-    "impute": "fill the empty cells of a file, with intervals",
-    "denoise": "remove Gaussian noise of a stated size from a file",
+    "score": "give each row or image its density, outlier score and p-value",
+    "impute": "fill empty cells, with intervals, or the holes in images",
+    "denoise": "remove Gaussian noise of a stated size from a file or from images",
 }
 USAGE = "\n".join(
     [

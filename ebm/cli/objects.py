@@ -2,23 +2,23 @@
 
 import inspect
 import os
-import re
 import sys
 from typing import Any
 
 from hydra.utils import _locate
 
-from ebm.cli.config import CONFIGS, Settings
+from ebm import catalog
+from ebm.cli.config import Settings
 from ebm.errors import EBMError
 
 
 def find(section: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The callable that a section names, and its arguments. A null one is left to its default."""
+    """The callable that a section names, and its arguments. Null ones are left to their defaults."""
     name = section["_target_"]
-    if not name.startswith("ebm.") and os.getcwd() not in sys.path:
+    if name is not None and not name.startswith("ebm.") and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # where users keep their own network
     try:
-        target = _locate(name)
+        target = name and _locate(name)
     except (ImportError, ValueError) as error:
         raise EBMError(
             f"Cannot import {name}: no such module, or no such name in it ({error.__cause__})"
@@ -31,7 +31,10 @@ def find(section: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def build(section: dict[str, Any]) -> Any:
+    """None for a section that is `auto`."""
     target, arguments = find(section)
+    if target is None:
+        return None
     try:
         bound = inspect.signature(target).bind(**arguments)
     except TypeError as error:
@@ -51,6 +54,13 @@ def whole_number(settings: Settings, key: str) -> int:
     value = settings[key]
     if not isinstance(value, int) or not 0 <= value < 2**63:
         raise EBMError(f"{key} must be a whole number, not {value!r}.")
+    return value
+
+
+def share(settings: Settings, key: str) -> float:
+    value = settings[key]
+    if not isinstance(value, float) or not 0 < value < 1:
+        raise EBMError(f"{key} must lie between 0 and 1, not {value!r}.")
     return value
 
 
@@ -74,5 +84,4 @@ def _check_own(section: dict[str, Any], where: str) -> None:
 
 
 def _own_targets() -> set[str]:
-    texts = (path.read_text(encoding="utf-8") for path in CONFIGS.rglob("*.yaml"))
-    return {name for text in texts for name in re.findall(r"_target_: (\S+)", text)}
+    return {name for path in catalog.CONFIGS.rglob("*.yaml") for name in catalog.targets(path)}

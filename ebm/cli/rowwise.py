@@ -11,11 +11,10 @@ from pandas.api.types import is_string_dtype
 from torch import Tensor
 
 from ebm.cli.config import Settings
-from ebm.cli.opening import open_checkpoint, output_path
+from ebm.cli.opening import Opened, output_path
 from ebm.data.interpreting import Speller, conform, match
 from ebm.data.reading import Format, read_chunks
 from ebm.data.writing import write_table
-from ebm.density import Density
 from ebm.errors import EBMError
 from ebm.transforms.schema import Schema
 
@@ -43,23 +42,14 @@ class Chunk:
             self.cells[name] = column
 
 
-def share(settings: Settings, key: str) -> float:
-    value = settings[key]
-    if not isinstance(value, float) or not 0 < value < 1:
-        raise EBMError(f"{key} must lie between 0 and 1, not {value!r}.")
-    return value
-
-
-def stream(
-    settings: Settings, suffix: str, job: Callable[[Density], Callable[[Chunk], None]]
-) -> None:
+def stream(settings: Settings, opened: Opened, suffix: str, work: Callable[[Chunk], None]) -> None:
     source = Path(settings.required("input", "FILE"))
-    _, stored, density = open_checkpoint(settings)
+    _, stored, density = opened
     out = output_path(settings, stored, source.with_name(f"{source.stem}-{suffix}.csv"))
     # Words for an empty cell belong to the data; the rest of the format belongs to each file.
     missing = stored.get("config", {}).get("data", {}).get("missing", [])
     form = Format(**settings["data"] | {"missing": [*missing, *settings["data"]["missing"]]})
-    work, count = job(density), 0
+    count = 0
 
     def frames() -> Iterator[pd.DataFrame]:
         nonlocal count

@@ -11,14 +11,30 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: Settings) -> None:
-    path, stored, density = open_checkpoint(settings)
-    out = output_path(settings, stored, path.with_name("samples.csv"))
-    n, sampler = objects.whole_number(settings, "n"), objects.build(settings["sampler"])
-    seed = None if settings["seed"] is None else objects.whole_number(settings, "seed")
-    # A generator, so that a wrong file name is refused before any sampling.
-    frames = (
-        density.schema.frame(density.sample_values(size, seed, settings["given"], sampler))
-        for size in [n]
+    path, stored, model = opened = open_checkpoint(settings)
+    out = output_path(
+        settings, stored, path.with_name(f"samples.{'png' if opened.has_images else 'csv'}")
     )
-    write_table(out, frames)
+    n, sampler = (
+        objects.whole_number(settings, "n"),
+        objects.build(_sampler(settings, stored["kind"])),
+    )
+    seed = None if settings["seed"] is None else objects.whole_number(settings, "seed")
+    if opened.has_images:
+        from ebm.cli.images import write_samples
+
+        write_samples(out, model, n, seed, sampler, settings["given"])
+    else:
+        # A generator, so that a wrong file name is refused before any sampling.
+        frames = (
+            model.schema.frame(model.sample_values(size, seed, settings["given"], sampler))
+            for size in [n]
+        )
+        write_table(out, frames)
     log.info("Wrote %d samples to %s", n, out)
+
+
+def _sampler(settings: Settings, kind: str) -> dict:
+    default = {"real": "Ladder", "binary": "Gibbs", "images": "Flow"}[kind]
+    section: dict = settings["sampler"]
+    return section | {"_target_": section["_target_"] or f"ebm.samplers.{default}"}

@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from ebm.cli.config import Settings
-from ebm.cli.rowwise import Chunk, share, stream
-from ebm.density import Density
+from ebm.cli.objects import share
+from ebm.cli.opening import open_checkpoint
+from ebm.cli.rowwise import Chunk, stream
 
 log = logging.getLogger(__name__)
 
@@ -27,36 +27,33 @@ def _most_responsible(blame: np.ndarray, names: list[str]) -> np.ndarray:
 
 
 def run(settings: Settings) -> None:
-    rate = share(settings, "false_alarm_rate")
+    rate, opened = share(settings, "false_alarm_rate"), open_checkpoint(settings)
+    model, rule = opened.model, opened.model.outlier_rule
+    if math.isinf(rule.threshold(rate)):
+        count = len(rule.calibration)
+        log.warning("Nothing can be flagged at %g with only %d calibration rows.", rate, count)
+    if opened.has_images:
+        from ebm.cli import images
 
-    def job(density: Density) -> Callable[[Chunk], None]:
-        rule = density.outlier_rule
-        if math.isinf(rule.threshold(rate)):
-            count = len(rule.calibration)
-            log.warning("No row can be flagged at %g with only %d calibration rows.", rate, count)
-        if not density.log_z.converged:
-            log.warning("log_density is left empty, since %s.", density.log_z.failure)
+        return images.score(settings, opened, rate)
+    if not model.log_z.converged:
+        log.warning("log_density is left empty, since %s.", model.log_z.failure)
+    wanted = model.log_z.converged and settings["log_density"]
 
-        def work(chunk: Chunk) -> None:
-            scores = density.outlier_score(chunk.rows)
-            p_values = rule.p_values(torch.from_numpy(scores)).numpy()
-            flagged, blamed = p_values <= rate, np.full(len(scores), "", dtype=object)
-            if flagged.any():
-                blamed[flagged] = _most_responsible(
-                    density.blame(chunk.rows[flagged]), density.columns
-                )
-            chunk.add(
-                {
-                    "log_density": density.log_prob(chunk.rows)
-                    if density.log_z.converged
-                    else np.nan,
-                    "outlier_score": scores,
-                    "p_value": p_values,
-                    "is_outlier": flagged,
-                    "responsible_columns": blamed,
-                }
-            )
+    def work(chunk: Chunk) -> None:
+        scores = model.outlier_score(chunk.rows)
+        p_values = rule.p_values(torch.from_numpy(scores)).numpy()
+        flagged, blamed = p_values <= rate, np.full(len(scores), "", dtype=object)
+        if flagged.any():
+            blamed[flagged] = _most_responsible(model.blame(chunk.rows[flagged]), model.columns)
+        chunk.add(
+            {
+                "log_density": model.log_prob(chunk.rows) if wanted else np.nan,
+                "outlier_score": scores,
+                "p_value": p_values,
+                "is_outlier": flagged,
+                "responsible_columns": blamed,
+            }
+        )
 
-        return work
-
-    stream(settings, "scores", job)
+    stream(settings, opened, "scores", work)

@@ -1,22 +1,19 @@
 """ebm train"""
 
-import dataclasses
-import itertools
 import logging
-import time
+import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from ebm import checkpoint
-from ebm.cli import objects
+from ebm import catalog, checkpoint
+from ebm.cli import folders, objects
 from ebm.cli.config import Settings
-from ebm.cli.opening import original_splits
-from ebm.data.splits import Splits
+from ebm.cli.opening import is_location, original_splits
 from ebm.errors import EBMError
 from ebm.files import write_text
-from ebm.training.problem import Problem
 
 if TYPE_CHECKING:
     from ebm.training.module import EnergyModule
@@ -27,92 +24,103 @@ SECTIONS = ("data", "model", "loss", "noise", "optim", "trainer")
 
 
 def run(settings: Settings) -> None:
-    stored = None
-    config: dict[str, Any]
+    with ExitStack() as held:
+        _run(settings, held)
+
+
+def _run(settings: Settings, held: ExitStack) -> None:
+    stored, folder = None, None
     if settings["resume"]:
-        last = checkpoint.locate(settings["resume"], checkpoint.LAST)
-        stored = checkpoint.read(last)
-        config = _resumed_config(stored, settings) | {"out": str(last.parent)}
+        folder, stored, config = _resumed(settings)
     else:
         objects.whole_number(settings, "seed")
         config = {key: value for key, value in settings.values.items() if key != "resume"}
-        _check_free(config["out"])
+        folders.check_free(config["out"])
+    for name, usual in (("loss", "SlicedScoreMatching"), ("noise", "NoiseLadder")):
+        if (
+            config[name]["_target_"] is None and len(config[name]) > 1
+        ):  # a setting chooses the usual
+            config[name]["_target_"] = f"ebm.losses.{usual}"
     parts = {name: objects.build(config[name]) for name in ("loss", "noise", "optim")}
     factory, arguments = objects.find(config["model"])
     splits = original_splits(stored, config["data"]) if stored else objects.build(config["data"])
-    log.info("%s", splits.summary())
-    for key, value in config["data"].items():  # so that evaluate and resume work from anywhere
-        config["data"][key] = (
-            str(Path(value).expanduser().resolve()) if value and key.endswith("path") else value
-        )
 
     # Lightning takes seconds to import, so mistakes in the settings or the file come first.
-    from ebm.training import fit
+    from ebm.training import fit, plan
+    from ebm.training.team import Team
 
     options = {key: value for key, value in config["trainer"].items() if value is not None}
-    steps = {key: options.pop(key, None) for key in ("max_steps", "val_check_interval")}
-    problem = _problem(splits, config, stored)
-    module = fit.build(
-        problem,
-        factory,
-        arguments,
-        parts["loss"],
-        parts["noise"],
-        parts["optim"],
-        config["seed"],
-        **steps,
-    )
-    config["noise"] |= (
-        dataclasses.asdict(module.noise) if type(module.noise) is type(parts["noise"]) else {}
-    )
+    own = {key: options.pop(key, None) for key in ("max_steps", "val_check_interval", "precision")}
+    every = options.pop("log_every_n_steps", 50)
+    trainer = fit.make_trainer(log_every_n_steps=every, **options)
+    team, device = Team.join(trainer), trainer.strategy.root_device
+    if not team.leads:
+        logging.getLogger("ebm").setLevel(logging.ERROR)
+    log.info("%s", splits.summary())
+    fingerprint = splits.fingerprint()
+    if len(set(team.gather(fingerprint))) > 1:
+        raise EBMError("The processes of this run do not all see the same data.")
+    if folder:
+        team.share(lambda: folders.hold(folder, held))
+    chosen = plan.Plan(
+        *(factory, arguments, parts["loss"], parts["noise"], config["transform"], parts["optim"]),
+        seed=config["seed"], device=device.type, compile=config["compile"], **own,
+    )  # fmt: skip
+    module = plan.build(splits, chosen, stored and checkpoint.geometry_from(stored), team)
+    module.stride = math.gcd(module.stride, max(1, every))
     if stored:
         module.restore(stored["progress"])
-    _train(module, config, options, Path(config["out"]) if stored else None)
+    out = folder or team.share(lambda: folders.claim(config["out"], held))
+    _settle(config, module, out)
+    _train(module, {"config": config, "fingerprint": fingerprint}, options, every, device)
 
 
-def _problem(splits: Splits, config: dict[str, Any], stored: dict[str, Any] | None) -> Problem:
-    if stored is None:
-        return Problem.prepare(splits, config["transform"], config["seed"])
-    return Problem.around(splits, *checkpoint.geometry_from(stored["density"]))
-
-
-def _resumed_config(stored: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    if "progress" not in stored:
-        raise EBMError(f"Only {checkpoint.LAST} holds what resuming needs; give the run's folder.")
+def _resumed(settings: Settings) -> tuple[Path, dict[str, Any] | None, dict[str, Any]]:
+    """The folder, its last checkpoint and its config. A run killed early starts again."""
     for key in settings.typed:
+        movable = key.endswith("._target_") or is_location(key)
         if (
-            key != "resume"
+            key not in ("resume", "compile", "trainer")
             and not key.startswith("trainer.")
-            and not key.endswith(("._target_", "path"))
+            and not movable
         ):
             raise EBMError(f"A resumed run keeps its settings, so {key} cannot be set.")
-    sections = {name: objects.stored_section(stored["config"], settings, name) for name in SECTIONS}
-    return dict(stored["config"]) | sections
+    folder, stored = Path(settings["resume"]).expanduser(), None
+    if (folder / folders.CONFIG).is_file() and not any(folder.glob("*.ckpt")):
+        config = yaml.safe_load((folder / folders.CONFIG).read_text(encoding="utf-8"))
+    else:
+        last = checkpoint.locate(folder, checkpoint.LAST)
+        folder, stored = last.parent, checkpoint.read(last)
+        if "progress" not in stored:
+            raise EBMError(f"Only {checkpoint.LAST} holds what resuming needs; give its folder.")
+        config = stored["config"]
+    sections = {name: objects.stored_section(config, settings, name) for name in SECTIONS}
+    if "trainer" in settings.typed:
+        layout = ("strategy", "devices", "num_nodes")
+        kept = {key: value for key, value in sections["trainer"].items() if key not in layout}
+        sections["trainer"] = kept | {k: v for k, v in settings["trainer"].items() if k in layout}
+    if "compile" in settings.typed:
+        config["compile"] = settings["compile"]
+    return folder, stored, config | sections
 
 
-def _check_free(out: str | None) -> None:
-    if (
-        out
-        and (folder := Path(out).expanduser()).exists()
-        and (folder.is_file() or any(folder.iterdir()))
-    ):
-        raise EBMError(
-            f"{out} already exists. Choose another out=, or continue it with resume={out}."
-        )
-
-
-def _claim_folder(out: str | None) -> Path:
-    """Creating config.yaml is atomic, so two runs never share a folder."""
-    stamp = time.strftime("runs/%Y-%m-%d_%H-%M-%S")
-    for attempt in itertools.count(1):
-        folder = Path(out or (stamp if attempt == 1 else f"{stamp}_{attempt}")).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            (folder / "config.yaml").touch(exist_ok=False)
-            break
-        except FileExistsError:
-            _check_free(out)
-    return folder
+def _settle(config: dict[str, Any], module: "EnergyModule", folder: Path) -> None:
+    """Fill in what was chosen, so that evaluate and resume work from anywhere and change nothing."""
+    schedule = module.schedule
+    for key, value in config["data"].items():
+        if value and is_location(key):
+            config["data"][key] = str(Path(value).expanduser().resolve())
+    if config["anchor"] is None:
+        config["anchor"] = config["trainer"]["max_steps"] is None
+    config |= {"out": str(folder), "compile": module.path.compile}
+    config["trainer"] |= {"max_steps": schedule.steps, "precision": module.path.precision}
+    config["optim"] |= {"batch_size": schedule.batch_size, "weight_decay": schedule.weight_decay}
+    for group, part in (("model", module.net), ("loss", module.loss), ("noise", module.noise)):
+        if name := catalog.name_of(group, part):
+            sizes = vars(part) if group == "noise" else getattr(part, "arguments", {})
+            (target,) = catalog.targets(catalog.CONFIGS / group / f"{name}.yaml")
+            kept = config[group] if config[group]["_target_"] in (None, target) else {}
+            config[group] = kept | {"_target_": target} | sizes
 
 
 def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -126,45 +134,42 @@ def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _train(
-    module: "EnergyModule", config: dict[str, Any], options: dict[str, Any], folder: Path | None
+    module: "EnergyModule", record: dict[str, Any], options: dict[str, Any], every: int, device: Any
 ) -> None:
-    from ebm.evaluation.results import closing_table, validation_likelihoods, write_results
-    from ebm.evaluation.rivals import fit_rivals
+    from ebm.evaluation.studies import study_of
     from ebm.training import fit
     from ebm.training.callbacks import Board, Checkpoints
 
-    splits, seed, schedule = module.problem.splits, config["seed"], module.schedule
-    every = options.pop("log_every_n_steps", 50)
-    fit.make_trainer(**options)  # a wrong setting should fail before a folder exists
-    folder = folder or _claim_folder(config["out"])
-    config["out"] = str(folder)
-    if config["anchor"] is None:
-        config["anchor"] = config["trainer"]["max_steps"] is None
-    config["trainer"]["max_steps"] = schedule.steps
-    config["optim"] |= {"batch_size": schedule.batch_size, "weight_decay": schedule.weight_decay}
-    if config["model"]["_target_"].startswith("ebm."):
-        config["model"] |= getattr(module.net, "arguments", {})
-    write_text(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-    log.info("Writing to %s. Watch with: tensorboard --logdir %s", folder, folder.parent)
-    log.info("Tuning the baselines.")
-    rivals = fit_rivals(splits, module.problem.transform, seed)
-    checkpoints = Checkpoints(folder, {"config": config, "fingerprint": splits.fingerprint()})
-    board = Board(folder, validation_likelihoods(splits, rivals), every, module.steps_done)
-    with board.writer:
+    config, problem = record["config"], module.problem
+    folder, seed = Path(config["out"]), config["seed"]
+    checkpoints = Checkpoints(folder, record)
+
+    def train(*callbacks: Any) -> None:
         try:
-            fit.run(module, [checkpoints, board], **options)
+            fit.run(module, [checkpoints, *callbacks], **options)
         except KeyboardInterrupt as stop:
             raise EBMError(
                 f"Stopped at step {module.steps_done}. Continue with resume={folder}"
             ) from stop
-        if not module.validation_due:
-            checkpoints.validated(module)
-        log.info("Normalising and evaluating.")
-        density = fit.finish(module, config["anchor"])
-        density.normalize(seed)
-        checkpoints.save_best(module, density)
-        metrics, drawn = write_results(folder, density, splits, rivals, module.history, seed)
-        board.pictures(drawn, module.steps_done, "final/")
-        results = {f"test/log_likelihood/{n}": v for n, v in metrics["test_log_likelihood"].items()}
-        board.hyperparameters(_flat(config), results)
-    log.info("%s\nReport: %s", closing_table(metrics), folder / "report.html")
+
+    if not module.team.leads:
+        return train()
+    write_text(folder / folders.CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    log.info("Writing to %s. Watch with: tensorboard --logdir %s", folder, folder.parent)
+    study = study_of(problem.splits, problem.geometry, seed)
+    board = Board(folder, study, every, module.steps_done)
+    with board.writer:
+        train(board)
+        log.info("Evaluating.")
+        model = fit.finish(module, config["anchor"], device)
+        if hasattr(model, "normalize"):
+            model.normalize(seed)
+        checkpoints.save_best(module, model)
+        results = study.results(model, module.history)
+        results.write(folder)
+        board.pictures(results.drawn, module.steps_done, "final/")
+        likelihoods = results.metrics["test_log_likelihood"].items()
+        board.hyperparameters(
+            _flat(config), {f"test/log_likelihood/{n}": v for n, v in likelihoods}
+        )
+    log.info("%s\nReport: %s", results.closing, folder / "report.html")

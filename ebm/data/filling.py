@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ebm.baselines.bernoulli import BernoulliMixture
 from ebm.baselines.em import Statistics, initial_mixture, run_em
 from ebm.baselines.gmm import GMM
 from ebm.baselines.mixture import Mixture
@@ -10,6 +11,14 @@ from ebm.inference.gaps import fill_once
 from ebm.transforms.transform import Transform
 
 ROUNDS, RIDGE, MOST_COMPONENTS = 8, 1e-3, 32
+
+
+def fill_bits(splits: list[Tensor], generator: torch.Generator) -> list[Tensor]:
+    """The same for a binary table, by a Bernoulli mixture. The training rows come first."""
+    if not any(x.isnan().any() for x in splits):
+        return splits
+    bits = BernoulliMixture(smoothing=1.0, max_components=MOST_COMPONENTS).fit(splits[0]).bits_
+    return [bits.filled(x, generator) if len(x) else x for x in splits]
 
 
 def fill_gaps(train: Tensor, others: list[Tensor], generator: torch.Generator) -> list[Tensor]:

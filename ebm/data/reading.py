@@ -1,7 +1,9 @@
 """Table files as a stream of DataFrames. Cells of a text file stay text, exactly as written."""
 
+import contextlib
 import csv
 import itertools
+import math
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +20,7 @@ from ebm.data.layout import Layout, find_layout, find_separator, records
 from ebm.errors import EBMError
 
 CHUNK_ROWS, HEAD_LINES, HEAD_BYTES = 50_000, 200, 2**22
+CHUNK_CELLS, MOST_BYTES_READ_WHOLE = 2**22, 2**31
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 # So that a column keeps one type, whether or not a chunk of it has gaps.
 NULLABLE = {pa.bool_(): pd.BooleanDtype(), pa.int32(): pd.Int32Dtype(), pa.int64(): pd.Int64Dtype()}
@@ -45,7 +48,26 @@ class Format:
 
 
 def read_table(path: str | Path, form: Format) -> pd.DataFrame:
+    """The whole of a file."""
+    path = Path(path).expanduser()
+    if path.is_file() and path.stat().st_size > MOST_BYTES_READ_WHOLE:
+        raise EBMError(
+            f"{path} is over {MOST_BYTES_READ_WHOLE // 2**30} GiB, too large to read whole. "
+            "Training rows of any size can be given as Parquet or NPY."
+        )
     return pd.concat(list(read_chunks(path, form)))
+
+
+def count_cells(path: str | Path) -> tuple[int, int] | None:
+    """Rows and columns, for the formats that state them. Faults are left for the reader to name."""
+    path = Path(path).expanduser()
+    with contextlib.suppress(ValueError, OSError, EOFError):
+        if path.suffix.lower() in (".parquet", ".pq"):
+            metadata = pyarrow.parquet.read_metadata(path)
+            return metadata.num_rows, metadata.num_columns
+        if path.suffix.lower() == ".npy" and (array := np.load(path, mmap_mode="r")).ndim:
+            return len(array), len(array.dtype.names or ()) or math.prod(array.shape[1:])
+    return None
 
 
 def read_chunks(path: str | Path, form: Format) -> Iterator[pd.DataFrame]:
@@ -91,8 +113,14 @@ def unescape(text: str) -> str:
     return text[1:] if text.startswith(("'=", "'+", "'-", "'@")) else text
 
 
+def _chunk_rows(columns: int) -> int:
+    return max(1, min(CHUNK_ROWS, CHUNK_CELLS // max(1, columns)))
+
+
 def _parquet(path: Path, form: Format) -> Iterator[tuple[pd.DataFrame, bool]]:
-    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(CHUNK_ROWS):
+    # Buffered, or a whole row group would be read at once, however large.
+    file = pyarrow.parquet.ParquetFile(path, buffer_size=2**18, pre_buffer=False)
+    for batch in file.iter_batches(_chunk_rows(file.metadata.num_columns)):
         frame = batch.to_pandas(types_mapper=NULLABLE.get)
         yield frame.reset_index(drop=not any(frame.index.names)), True
 
@@ -108,9 +136,10 @@ def _array(path: Path, form: Format) -> Iterator[tuple[pd.DataFrame, bool]]:
         array = array[form.sheet or usual[0]]
     if array.ndim not in (1, 2):
         raise EBMError(f"expected an array of shape (rows, columns), found {array.shape}.")
-    for start in range(0, len(array), CHUNK_ROWS):
+    size = _chunk_rows(math.prod(array.shape[1:]))
+    for start in range(0, len(array), size):
         frame, named = (
-            pd.DataFrame(np.array(array[start : start + CHUNK_ROWS])),
+            pd.DataFrame(np.array(array[start : start + size])),
             bool(array.dtype.names),
         )
         yield frame if named else frame.rename(columns=lambda j: f"column_{j + 1}"), named

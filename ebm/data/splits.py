@@ -1,7 +1,9 @@
 """Training, validation and test rows, prepared alike for every model."""
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,10 +13,15 @@ from ebm.errors import EBMError
 from ebm.tensors import generator_for
 from ebm.transforms.schema import Schema
 
+if TYPE_CHECKING:
+    from ebm.data.streaming import Pools
+
 # Rows repeat by chance, not by copying, if shuffled columns repeat at least this share as often.
 CHANCE_SHARE = 0.25
 # So does a row that is this common, such as all zeros: new data will hold it as well.
 HEAP_SHARE, HEAP_CONTRAST = 0.02, 20
+MOST_HELD_OUT = 20_000
+MOST_LISTED_ALIKE = 30
 
 
 @dataclass(frozen=True)
@@ -42,12 +49,18 @@ class Splits:
     truth: Mixture | None = None
     left_out: dict[str, str] = field(default_factory=dict)  # column → why
     notes: list[str] = field(default_factory=list)
+    held_out: Any = None  # the source's labels for the validation and test rows
+    pools: "Pools | None" = None  # set if these rows are a subsample of a large file
+
+    @property
+    def kind(self) -> str:
+        return "binary" if self.schema.is_binary else "real"
 
     def fingerprint(self) -> str:
         """Changes if the data do."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(self.pools.digest if self.pools else b"")
         for rows in (self.train, self.val, self.test):
-            digest.update(rows.values.float().nan_to_num().numpy().tobytes())
+            digest.update(rows.values.nan_to_num(nan=torch.inf).numpy().tobytes())
         return digest.hexdigest()
 
     def summary(self) -> str:
@@ -62,6 +75,8 @@ class Splits:
             f"{len(self.train)} training, {len(self.val)} validation, {len(self.test)} test rows"
         )
         lines = [f"  {name:<{width}}  {text}" for name, text in described.items()]
+        if len(set(described.values())) <= 2 and len(lines) > MOST_LISTED_ALIKE:
+            lines = [f"  {n} columns: {text}" for text, n in Counter(described.values()).items()]
         return "\n".join([counts, *lines, *self.notes])
 
 
@@ -116,3 +131,14 @@ def deal(groups: Tensor, sizes: list[int], generator: torch.Generator) -> list[T
         )
     rows = torch.randperm(len(groups), generator=generator)
     return [rows[part[groups[rows]] == number] for number in range(len(sizes) + 1)]
+
+
+def held_out_rows(rows: int, share: float) -> int:
+    """A small table gives up a larger share, since a handful of rows can judge nothing."""
+    return int(min(MOST_HELD_OUT, max(share * rows, min(0.2 * rows, 40), 1)))
+
+
+def calibration_rows(rows: int, share: float) -> int:
+    """One short of a multiple of 20, so that a conformal flag at 5% is exact."""
+    size = held_out_rows(rows, share)
+    return (size + 10) // 20 * 20 - 1 if rows >= 50 else size

@@ -9,18 +9,27 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ebm.data.filling import fill_gaps
+from ebm.data.filling import fill_bits, fill_gaps
 from ebm.data.interpreting import MOST_CATEGORIES, Speller, conform, interpret, without_total
 from ebm.data.reading import Format, read_table
-from ebm.data.splits import Rows, Splits, copy_groups, deal, merge_groups
+from ebm.data.splits import (
+    Rows,
+    Splits,
+    calibration_rows,
+    copy_groups,
+    deal,
+    held_out_rows,
+    merge_groups,
+)
+from ebm.data.streaming import LargeTable, Pools, row_hashes
 from ebm.errors import EBMError
 from ebm.tensors import generator_for, uniform_like
 from ebm.transforms import recognition
 from ebm.transforms.columns import Column
 from ebm.transforms.schema import Schema, find_columns, label_key
 
-FEWEST_ROWS, MOST_COLUMNS = 5, 1000
-VAL_SHARE, TEST_SHARE, MOST_HELD_OUT = 0.1, 0.1, 20_000
+FEWEST_ROWS, MOST_COLUMNS, MOST_REAL_COLUMNS = 5, 2000, 1000
+VAL_SHARE, TEST_SHARE = 0.1, 0.1
 
 
 def table(
@@ -37,7 +46,10 @@ def table(
     if path is None:
         raise EBMError("data=table needs a file: add data.path=FILE.")
     how = Format(**form)
-    raw = without_total(whole := read_table(path, how))
+    large = LargeTable.at(path, how)
+    raw = without_total(whole := large.subsample(seed) if large else read_table(path, how))
+    if raw.shape[1] - len(exclude) > MOST_COLUMNS:
+        raise EBMError(f"The table has {raw.shape[1]} columns; the limit is {MOST_COLUMNS}.")
 
     def named(wanted: Sequence[str]) -> list[str]:
         return [raw.columns[j] for j in find_columns(list(map(str, wanted)), list(raw.columns))]
@@ -48,8 +60,7 @@ def table(
     if group is not None:
         (group,) = named([group])
         left_out[group] = "the group column"
-        labels = Speller(raw[[group]], how).labels(raw[group]).map(label_key, na_action="ignore")
-        codes = torch.tensor(labels.factorize()[0])
+        codes = torch.tensor(_group_labels(raw, group, how).factorize()[0])
         groups = torch.where(codes < 0, -1 - torch.arange(len(raw)), codes)  # no label: on its own
     frame, unusable = interpret(raw.drop(columns=list(left_out)), how, kinds)
 
@@ -61,7 +72,33 @@ def table(
 
     splits = split_frame(frame, seed, kinds, groups, val=reader(val_path), test=reader(test_path))
     notes = splits.notes + ["The last row holds totals, and is left out."] * (len(raw) < len(whole))
+    if large:
+        notes.append(
+            f"Training reads all {large.rows} rows of the file. The columns, the baselines and the "
+            f"evaluation use a seeded subsample of {len(whole)}."
+        )
+        splits = replace(splits, pools=_pools(large, splits, raw, group))
     return replace(splits, left_out=left_out | unusable | splits.left_out, notes=notes)
+
+
+def _group_labels(cells: pd.DataFrame, group: str, how: Format) -> pd.Series:
+    codes, labels = Speller(cells[[group]], how).labels(cells[group]).factorize()
+    return pd.Series(np.array([*map(label_key, labels), None], object)[codes], cells.index)
+
+
+def _pools(large: LargeTable, splits: Splits, raw: pd.DataFrame, group: str | None) -> Pools:
+    held = splits.held_out
+    groups = _group_labels(raw, group, large.form).loc[held].dropna().unique() if group else []
+
+    def is_held_out(cells: pd.DataFrame) -> np.ndarray:
+        kin = _group_labels(cells, group, large.form).isin(groups).to_numpy() if group else False
+        return cells.index.isin(held) | kin
+
+    # Rows that training holds too repeat by chance, and new data will hold them as well.
+    hashes = [row_hashes(rows.values) for rows in (splits.train, splits.val, splits.test)]
+    apart = np.setdiff1d(np.concatenate(hashes[1:]), hashes[0])
+    by_chance = len(apart) < len(np.unique(np.concatenate(hashes[1:])))
+    return Pools(large, splits.schema, is_held_out, apart[:0] if by_chance else apart)
 
 
 def split_frame(
@@ -99,31 +136,29 @@ def split_frame(
     if groups is not None:
         labels = merge_groups(labels, groups[usable].unique(return_inverse=True)[1])
     sizes = [
-        0 if val else _held_out(n, VAL_SHARE),
+        0 if val else held_out_rows(n, VAL_SHARE),
         0 if test else calibration_rows(n, TEST_SHARE) if test_rows is None else test_rows,
     ]
     parts = deal(labels, sizes, generator)
     schema, left_out = _describe(frame.iloc[parts[0].numpy()], kinds or {})
+    if not schema.is_binary and len(schema.axes) > MOST_REAL_COLUMNS:
+        raise EBMError(
+            f"The table has {len(schema.axes)} columns; unless all are binary, the limit is "
+            f"{MOST_REAL_COLUMNS}."
+        )
     values = [schema.values(frame.iloc[part.numpy()]) for part in parts]
     shares = [weights[part] / weights.mean() for part in parts]
     for i, given in ((1, val), (2, test)):
         if given:
             values[i] = schema.values(given(schema))
             shares[i] = torch.ones_like(values[i][:, 0])
-    x = [schema.encode(v, uniform_like(v[:, schema.modelled], generator) - 0.5) for v in values]
-    rows = map(Rows, values, fill_gaps(x[0], x[1:], generator), shares)
-    return Splits(schema, next(rows), next(rows), next(rows), left_out=left_out, notes=notes)
-
-
-def _held_out(rows: int, share: float) -> int:
-    """A small table gives up a larger share, since a handful of rows can judge nothing."""
-    return int(min(MOST_HELD_OUT, max(share * rows, min(0.2 * rows, 40), 1)))
-
-
-def calibration_rows(rows: int, share: float) -> int:
-    """One short of a multiple of 20, so that a conformal flag at 5% is exact."""
-    size = _held_out(rows, share)
-    return (size + 10) // 20 * 20 - 1 if rows >= 50 else size
+    if schema.is_binary:
+        x = fill_bits([schema.encode(v) for v in values], generator)
+    else:
+        x = [schema.encode(v, uniform_like(v[:, schema.modelled], generator) - 0.5) for v in values]
+        x = fill_gaps(x[0], x[1:], generator)
+    rows, held = map(Rows, values, x, shares), frame.index[torch.cat(parts[1:]).numpy()]
+    return Splits(schema, next(rows), next(rows), next(rows), None, left_out, notes, held_out=held)
 
 
 def _describe(train: pd.DataFrame, kinds: Mapping[str, str]) -> tuple[Schema, dict[str, str]]:

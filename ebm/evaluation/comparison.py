@@ -9,13 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ebm.binary import BinaryDensity
 from ebm.data.splits import Rows, Splits
 from ebm.density import Density
 from ebm.evaluation import metrics
-from ebm.evaluation.rivals import Rival, distinct
-from ebm.nets.anchored import Anchored
-from ebm.samplers import HMC, MALA, Ladder, Langevin, effective_sample_size, r_hat, run_chains
+from ebm.evaluation.rivals import MOST_ROWS, Rival, distinct
+from ebm.samplers import (
+    HMC,
+    MALA,
+    Gibbs,
+    Ladder,
+    Langevin,
+    effective_sample_size,
+    r_hat,
+    run_chains,
+)
 from ebm.samplers.state import Kernel
+from ebm.tabular import TableModel
 from ebm.tensors import generator_for
 from ebm.transforms.transform import Transform
 
@@ -49,17 +59,30 @@ def compare(density: Density, splits: Splits, rivals: dict[str, Rival], seed: in
         for name in rivals.keys() - shown.keys():
             if (plain := name.removesuffix("_transformed")) in by_model:
                 by_model[name] = by_model[plain]
-    start = ", started from a GMM" * isinstance(latent.level.net, Anchored)
-    found |= {
-        "log_z": dataclasses.asdict(log_z),
-        "samplers": _samplers(density, y[:CHAINS], seed),
+    found["samplers"] = _samplers(density, y[:CHAINS], seed)
+    return Comparison(found | _circumstances(density, splits, test, shown), log_probs, samples)
+
+
+def compare_bits(
+    model: BinaryDensity, splits: Splits, rivals: dict[str, Rival], seed: int
+) -> Comparison:
+    log_probs: dict[str, LogProb] = {"ebm": lambda x: -model.level(x) - model.log_z.value}
+    drawn = Gibbs().draw_bits(model.level, model.guide, SAMPLES, generator_for(seed))
+    samples, test = {"ebm": drawn.double()}, _test_rows(splits)
+    for name, rival in rivals.items():
+        log_probs[name], samples[name] = rival.log_prob, rival.sample(SAMPLES, seed)
+    found = _likelihoods(model, splits, test, log_probs) | _two_samples(splits, test, samples, seed)
+    return Comparison(found | _circumstances(model, splits, test, rivals), log_probs, samples)
+
+
+def _circumstances(
+    model: Density | BinaryDensity, splits: Splits, test: Rows, rivals: dict[str, Rival]
+) -> dict[str, Any]:
+    return {
+        "log_z": dataclasses.asdict(model.log_z),
         "rows": {"train": len(splits.train), "validation": len(splits.val), "test": len(test)},
-        "settings": {
-            "ebm": f"sigma {latent.level.sigma:.2g}, transform {latent.transform.kind}{start}"
-        }
-        | {name: rival.setting for name, rival in shown.items()},
+        "settings": {"ebm": model.setting} | {name: each.setting for name, each in rivals.items()},
     }
-    return Comparison(found, log_probs, samples)
 
 
 def _test_rows(splits: Splits) -> Rows:
@@ -69,9 +92,12 @@ def _test_rows(splits: Splits) -> Rows:
 
 
 def _likelihoods(
-    density: Density, splits: Splits, test: Rows, log_probs: dict[str, LogProb]
+    density: TableModel, splits: Splits, test: Rows, log_probs: dict[str, LogProb]
 ) -> dict[str, Any]:
-    stretch, log_z = splits.schema.log_stretch(test.values), density.log_z
+    stretch, log_z = (
+        splits.schema.log_stretch(test.values) - density.novelty(test.values),
+        density.log_z,
+    )
     rows = {name: log_prob(test.x) + stretch for name, log_prob in log_probs.items()}
     if not log_z.converged:
         rows["ebm"] = rows["ebm"] * math.nan
@@ -114,8 +140,8 @@ def _two_samples(
 ) -> dict[str, Any]:
     if len(test) < 2:
         return {}
-    scaling = Transform.fit(splits.train.x, "whiten")
-    train, real = scaling.forward(splits.train.x)[0], test.x[:SAMPLES]
+    scaling = Transform.fit(rows := splits.train.x[:MOST_ROWS], "whiten")
+    train, real = scaling.forward(rows)[0], test.x[:SAMPLES]
     held = scaling.forward(real)[0]
     drawn = {name: scaling.forward(x)[0] for name, x in samples.items()}
     # Trees split along axes, so they are shown the whitened rows beside the columns as given.

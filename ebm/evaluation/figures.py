@@ -19,11 +19,13 @@ COLOURS = {
     "gmm": "#0072b2",
     "kde": "#009e73",
     "histogram": "#cc79a7",
+    "bernoulli_mixture": "#0072b2",
+    "independent": "#009e73",
     "truth": "k",
 }
 DATA_COLOUR = "#8a8f98"
 PIXELS, ARROWS, POINTS, MOST_MARGINALS, MOST_PAIRS = 120, 23, 2000, 24, 4
-BINS = 36
+BINS, MOST_PAIRED_BITS = 36, 100
 
 LogProb = Callable[[Tensor], Tensor]
 
@@ -172,12 +174,36 @@ def scatter(splits: Splits, samples: Mapping[str, Tensor]) -> Figure | None:
     return figure
 
 
-def learning_curve(history: Sequence[Sequence[float]], baselines: Mapping[str, float]) -> Figure:
+def frequencies(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
+    """For a binary table: each column's mean and each pair's covariance, in samples against rows."""
+
+    def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x[:, :MOST_PAIRED_BITS].double()
+        i, j = torch.triu_indices(x.shape[1], x.shape[1], 1)
+        return x.mean(0), torch.atleast_2d(x.T.cov())[i, j]
+
+    figure, panels = _panels(2, 2, 4.4, 4.2)
+    titles, real = ("Mean of each column", "Covariance of each pair"), moments(splits.train.x)
+    for name, x in reversed(list(samples.items())):
+        for panel, seen, drawn in zip(panels, real, moments(x), strict=True):
+            panel.scatter(seen, drawn, s=9, linewidths=0, **_style(name))
+    for panel, title in zip(panels, titles, strict=True):
+        panel.axline((0, 0), slope=1, color=DATA_COLOUR, linewidth=0.8, zorder=0)
+        panel.set(title=title, xlabel="in the training rows", ylabel="in samples")
+    panels[0].legend()
+    return figure
+
+
+def learning_curve(
+    history: Sequence[Sequence[float]],
+    baselines: Mapping[str, float],
+    measure: str = "validation log-likelihood",
+) -> Figure:
     figure, (panel,) = _panels(1, 1, 7.5, 3.5)
     steps, values = zip(*history, strict=True)
     panel.plot(steps, values, marker="o", markersize=3, **_style("ebm"))
     for name, value in baselines.items():
         panel.axhline(value, **_style(name))
-    panel.set(xlabel="step", ylabel="validation log-likelihood")
+    panel.set(xlabel="step", ylabel=measure)
     figure.legend(loc="outside right upper")
     return figure

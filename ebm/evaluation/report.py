@@ -2,14 +2,12 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from html import escape
 
 from matplotlib.figure import Figure
 
-from ebm.data.splits import Splits
-from ebm.evaluation import figures, summary
-from ebm.evaluation.comparison import Comparison
+from ebm.evaluation import summary
 
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 70rem;
@@ -27,36 +25,6 @@ td { white-space: nowrap }
 th, td { padding: .3rem .8rem; border-bottom: 1px solid #d8dee4; text-align: right }
 th:first-child, td:first-child { text-align: left }
 """
-LIKELIHOOD = (
-    "Mean nats a row on test rows, in the data's units, ± one standard error; higher is better. "
-    "The lead compares the models row by row, and includes the uncertainty of log Z."
-)
-QUALITY = (
-    "Lower is better. A classifier at 50% cannot tell samples from test rows. Samples much nearer "
-    "to the training rows than the test rows are would be copies."
-)
-CHAINS = (
-    "Short chains of each local sampler, judged on their worst coordinate. They mix slowly between "
-    "separate modes, which is why samples come by default from walking down the noise ladder."
-)
-
-
-def pictures(splits: Splits, comparison: Comparison) -> dict[str, Figure]:
-    """By title. Of the baselines, only the better GMM and the better KDE are drawn."""
-    likelihood = comparison.metrics["test_log_likelihood"]
-    best = [
-        max((name for name in comparison.samples if name.startswith(kind)), key=likelihood.get)
-        for kind in ("gmm", "kde")
-    ]
-    samples = {name: comparison.samples[name] for name in ("ebm", *best)}
-    drawn: dict[str, Figure | None] = {}
-    if figures.has_plain_axes(splits):
-        names = [name for name in ("truth", *samples) if name in comparison.log_probs]
-        drawn["Density"] = figures.densities(splits, {n: comparison.log_probs[n] for n in names})
-        drawn["Score"] = figures.score_field(splits, comparison.log_probs["ebm"])
-    drawn["Samples"] = figures.scatter(splits, samples)
-    drawn["Marginals"] = figures.marginals(splits, {n: samples[n] for n in ("ebm", best[0])})
-    return {title: figure for title, figure in drawn.items() if figure}
 
 
 def _table(table: summary.Table) -> str:
@@ -67,26 +35,22 @@ def _table(table: summary.Table) -> str:
     return f"<div><table>{row(table[0], 'th')}{body}</table></div>"
 
 
-def _image(title: str, figure: Figure) -> str:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", metadata={"Software": None})
-    data = base64.b64encode(png.getvalue()).decode()
-    return f'<h2>{title}</h2><img alt="{title}" src="data:image/png;base64,{data}">'
+def _part(title: str, part: str | summary.Table | Figure) -> str:
+    if isinstance(part, Figure):
+        part.savefig(png := io.BytesIO(), format="png", metadata={"Software": None})
+        data = base64.b64encode(png.getvalue()).decode()
+        return f'<img alt="{escape(title)}" src="data:image/png;base64,{data}">'
+    return f"<p>{escape(part)}</p>" if isinstance(part, str) else _table(part)
 
 
-def render(splits: Splits, comparison: Comparison, drawn: Mapping[str, Figure]) -> str:
-    metrics = comparison.metrics
-    outcome, sentence = summary.verdict(metrics)
-    parts = [
+def page(verdict: tuple[str, str], sections: Sequence[tuple], data: str) -> str:
+    """A section is a title, and then paragraphs, tables and figures."""
+    lines = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>ebm report</title><style>{STYLE}</style>",
-        f'<h1 class="{outcome}">{escape(sentence)}</h1>',
-        f"<h2>Likelihood</h2><p>{LIKELIHOOD}</p>{_table(summary.likelihood_table(metrics))}",
-        f"<p>{escape(summary.log_z_line(metrics))}</p>",
-        *(_image(title, figure) for title, figure in drawn.items()),
-        f"<h2>Other measures</h2><p>{QUALITY}</p>{_table(summary.quality_table(metrics))}",
-        f"<h2>Markov chains</h2><p>{CHAINS}</p>{_table(summary.sampler_table(metrics))}",
-        f"<h2>Data</h2><pre>{escape(splits.summary())}</pre></html>",
+        f'<h1 class="{verdict[0]}">{escape(verdict[1])}</h1>',
     ]
-    return "\n".join(parts)
+    for title, *parts in sections:
+        lines += [f"<h2>{escape(title)}</h2>", *(_part(title, part) for part in parts)]
+    return "\n".join([*lines, f"<h2>Data</h2><pre>{escape(data)}</pre></html>"])

@@ -1,19 +1,37 @@
-"""Write metrics.json and report.html for a trained density."""
+"""What a study of a trained model ends in: metrics.json and report.html."""
 
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from matplotlib.figure import Figure
 
-from ebm.data.splits import Splits
-from ebm.density import Density
-from ebm.evaluation import figures, report, summary
-from ebm.evaluation.comparison import compare
-from ebm.evaluation.rivals import Rival, distinct
 from ebm.files import write_text
+
+
+@dataclass(frozen=True)
+class Results:
+    metrics: dict[str, Any]
+    drawn: dict[str, Figure]
+    page: str
+    closing: str  # for the terminal
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / "metrics.json", json.dumps(_for_json(self.metrics), indent=2) + "\n")
+        write_text(folder / "report.html", self.page)
+
+
+class Study(Protocol):
+    """One kind of data's baselines, pictures and measures."""
+
+    baselines: dict[str, float]  # their validation scores
+
+    def progress_pictures(self, model: Any) -> dict[str, Figure]: ...
+
+    def results(self, model: Any, history: Sequence[Sequence[float]]) -> Results: ...
 
 
 def _for_json(value: Any) -> Any:
@@ -21,30 +39,3 @@ def _for_json(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _for_json(each) for key, each in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def validation_likelihoods(splits: Splits, rivals: dict[str, Rival]) -> dict[str, float]:
-    return {
-        name: rival.mean_log_prob(splits, splits.val) for name, rival in distinct(rivals).items()
-    }
-
-
-def write_results(
-    folder: Path,
-    density: Density,
-    splits: Splits,
-    rivals: dict[str, Rival],
-    history: Sequence[Sequence[float]],
-    seed: int,
-) -> tuple[dict[str, Any], dict[str, Figure]]:
-    comparison = compare(density, splits, rivals, seed)
-    write_text(folder / "metrics.json", json.dumps(_for_json(comparison.metrics), indent=2) + "\n")
-    drawn = report.pictures(splits, comparison)
-    drawn["Training"] = figures.learning_curve(history, validation_likelihoods(splits, rivals))
-    write_text(folder / "report.html", report.render(splits, comparison, drawn))
-    return comparison.metrics, drawn
-
-
-def closing_table(metrics: dict[str, Any]) -> str:
-    table = summary.as_text(summary.likelihood_table(metrics))
-    return "\n".join(["", table, summary.log_z_line(metrics), "", summary.verdict(metrics)[1]])

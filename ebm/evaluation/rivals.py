@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ebm.baselines import GMM, KDE, Histogram
+from ebm.baselines import GMM, KDE, BernoulliMixture, Histogram
 from ebm.data.splits import Rows, Splits
 from ebm.transforms.transform import Transform
 
@@ -13,7 +13,7 @@ MOST_ROWS = 50_000
 
 @dataclass(frozen=True)
 class Rival:
-    model: GMM | KDE | Histogram
+    model: GMM | KDE | Histogram | BernoulliMixture
     transform: Transform
 
     def log_prob(self, x: Tensor) -> Tensor:
@@ -32,6 +32,9 @@ class Rival:
             return f"{self.model.n_components_} components, {self.model.covariance_}"
         if isinstance(self.model, KDE):
             return f"{self.model.kernel}, bandwidth {self.model.bandwidth_:.2g} sd"
+        if isinstance(self.model, BernoulliMixture):
+            size = self.model.n_components_
+            return f"{size} components, " * (size > 1) + f"smoothing {self.model.smoothing_:g}"
         return f"{self.model.bins_} bins"
 
 
@@ -57,8 +60,18 @@ def fit_rivals(splits: Splits, transform: Transform, seed: int) -> dict[str, Riv
     if transform.dim <= 2:
         rivals["histogram"] = fit(Histogram(), standardized)
     for name, model in (("gmm", GMM(random_state=seed)), ("kde", KDE())):
-        rivals[f"{name}_transformed"] = fit(model, transform) if transform.warp else rivals[name]
+        rivals[f"{name}_transformed"] = (
+            fit(model, transform) if transform.warp or transform.support else rivals[name]
+        )
     return rivals
+
+
+def fit_binary_rivals(splits: Splits, seed: int) -> dict[str, Rival]:
+    train, same = splits.train.x[:MOST_ROWS], Transform.fit(splits.train.x, "none")
+    return {
+        name: Rival(BernoulliMixture(size, random_state=seed).fit(train, splits.val.x), same)
+        for name, size in (("bernoulli_mixture", None), ("independent", 1))
+    }
 
 
 def distinct(rivals: dict[str, Rival]) -> dict[str, Rival]:

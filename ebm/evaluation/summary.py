@@ -10,6 +10,9 @@ LABELS = {
     "histogram": "Histogram",
     "gmm_transformed": "GMM on warped columns",
     "kde_transformed": "KDE on warped columns",
+    "bernoulli_mixture": "Bernoulli mixture",
+    "independent": "Independent bits",
+    "training": "Training images",
     "truth": "True density",
     "test_rows": "Test rows",
 }
@@ -53,17 +56,18 @@ def log_z_line(metrics: dict[str, Any]) -> str:
     return f"log Z = {log_z['value']:.3f} ± {log_z['stderr']:.3f} ({log_z['method']}{details})"
 
 
-def likelihood_table(metrics: dict[str, Any]) -> Table:
-    def with_error(key: str, name: str, form: str) -> str:
-        if not math.isfinite(metrics[key].get(name, math.nan)):
-            return "n/a" * (name in metrics[key])
-        return f"{number(metrics[key][name], form)} ± {number(metrics[f'{key}_stderr'][name])}"
+def with_error(metrics: dict[str, Any], key: str, name: str, form: str = ".3f") -> str:
+    if not math.isfinite(metrics[key].get(name, math.nan)):
+        return "n/a" * (name in metrics[key])
+    return f"{number(metrics[key][name], form)} ± {number(metrics[f'{key}_stderr'][name])}"
 
+
+def likelihood_table(metrics: dict[str, Any]) -> Table:
     rows = [
         [
             LABELS[name],
-            with_error("test_log_likelihood", name, ".3f"),
-            with_error("ebm_lead", name, "+.3f"),
+            with_error(metrics, "test_log_likelihood", name),
+            with_error(metrics, "ebm_lead", name, "+.3f"),
             metrics["settings"].get(name, ""),
         ]
         for name in _models(metrics)
@@ -80,13 +84,20 @@ def quality_table(metrics: dict[str, Any]) -> Table:
         "classifier_accuracy": ("Classifier accuracy", ".1%"),
         "nearest_training_row": ("Nearest training row", ".3g"),
     }
+    return measures_table(metrics, columns, [*_models(metrics), "test_rows"])
+
+
+def measures_table(
+    metrics: dict[str, Any], columns: dict[str, tuple[str, str]], models: list[str]
+) -> Table:
+    """`columns` gives each metric's title and number format."""
     columns = {key: column for key, column in columns.items() if key in metrics}
     rows = [
         [
             LABELS[name],
             *(number(metrics[key].get(name), form) for key, (_, form) in columns.items()),
         ]
-        for name in [*_models(metrics), "test_rows"]
+        for name in models
     ]
     return [["Model", *(title for title, _ in columns.values())], *rows]
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ebm.errors import EBMError
 from ebm.inference.gaps import weighted_completions
 from ebm.inference.latent import Latent
 from ebm.transforms.schema import Schema
@@ -22,8 +21,6 @@ class Imputed(NamedTuple):
 
 def impute(latent: Latent, schema: Schema, values: Tensor, coverage: float) -> Imputed:
     """Means, or likeliest categories, and central intervals. Observed cells come back untouched."""
-    if not 0 < coverage < 1:
-        raise EBMError(f"coverage must lie between 0 and 1, not {coverage!r}.")
     parts = [_chunk(latent, schema, rows, coverage) for rows in values.split(CHUNK_ROWS)]
     return Imputed(*(torch.cat(each) for each in zip(*parts, strict=True)))
 
@@ -38,7 +35,7 @@ def _chunk(latent: Latent, schema: Schema, values: Tensor, coverage: float) -> I
         draws = schema.decode(draws).unflatten(0, (len(rows), DRAWS))
         weights = log_weights.softmax(1)
         draws = _honouring_formulas(schema, draws, weights, values[rows])
-        estimates[:, rows] = _summarise(schema, draws, weights, coverage)
+        estimates[:, rows] = summarise(schema, draws, weights, coverage)
     return Imputed(*torch.where(values.isnan(), estimates, values))
 
 
@@ -56,7 +53,7 @@ def _honouring_formulas(schema: Schema, draws: Tensor, weights: Tensor, values: 
     return draws
 
 
-def _summarise(schema: Schema, draws: Tensor, weights: Tensor, coverage: float) -> Tensor:
+def summarise(schema: Schema, draws: Tensor, weights: Tensor, coverage: float) -> Tensor:
     tails = draws.new_tensor([(1 - coverage) / 2, (1 + coverage) / 2]).repeat(len(draws), 1)
     summaries = []
     for column, cells in zip(schema.columns, draws.unbind(2), strict=True):

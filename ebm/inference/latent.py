@@ -1,6 +1,5 @@
 """The model in the network's coordinates: what every kind of inference starts from."""
 
-import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ebm.baselines.mixture import Mixture
-from ebm.nets import BUILT_IN
 from ebm.nets.level import Level
 from ebm.samplers.proposal import Proposal
 from ebm.samplers.strategies import Target
@@ -33,10 +31,7 @@ class Latent:
 
     @cached_property
     def precise(self) -> "Latent":
-        """With a built-in network in float64, so that rounding cannot tie a row to its batch."""
-        if type(self.level.net) not in BUILT_IN.values():
-            return self
-        return replace(self, level=replace(self.level, net=copy.deepcopy(self.level.net).double()))
+        return replace(self, level=self.level.precise())
 
     def log_density(self, x: Tensor) -> Tensor:
         """log p(x) + log Z, for complete coordinates."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ebm.derivatives import Derivatives, Energy, derivatives
+from ebm.errors import EBMError
 from ebm.inference.latent import Latent
 from ebm.samplers.state import State
 
@@ -86,6 +87,8 @@ def cluster(latent: Latent, x: Tensor, depth: float) -> tuple[Tensor, Tensor]:
 
     A peak joins a higher one unless the straight path between them dips `depth` nats below it.
     """
+    if latent.transform.support:
+        raise EBMError("Clusters need a density without edges; train with loss=ssm.")
     if not len(x):
         return torch.empty(0, dtype=torch.long), x
     landscape = Landscape(latent, x)

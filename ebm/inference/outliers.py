@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ebm.inference.conformal import UNSEEN_PENALTY, Conformal
 from ebm.inference.gaps import fill_centrally
 from ebm.inference.latent import Latent
 from ebm.nets.level import CHUNK_ROWS, FARTHEST
@@ -25,17 +26,15 @@ from ebm.transforms.schema import Schema
 
 VIEW_WEIGHTS = (1.0, 1.0, 2.0)
 LANDMARKS, NEIGHBOURS = 2048, 10
-UNSEEN_PENALTY = 1000.0  # for each cell unlike any in training; ordinary rows score under ten
 REFERENCE_ROWS = 2000
 
 
 @dataclass(frozen=True)
-class OutlierRule:
+class OutlierRule(Conformal):
     column_scales: Tensor  # of each coordinate; infinite where distance has no meaning
     landmarks: Tensor  # samples of the model, over those scales
     centres: Tensor  # of each view, as are the spreads
     spreads: Tensor
-    calibration: Tensor  # sorted scores of rows that served neither fitting nor selection
 
     @classmethod
     def fit(
@@ -47,7 +46,7 @@ class OutlierRule:
         scales = torch.where(ordered & (scales > 0), scales, math.inf)
         y = Ladder(levels=12, moves=1, jumps=4).draw(latent.target, LANDMARKS, generator_for(0))
         landmarks = schema.decode(latent.transform.inverse(y))[:, schema.modelled] / scales
-        rule = cls(scales, landmarks, *[torch.empty(0)] * 3)
+        rule = cls(torch.empty(0), scales, landmarks, torch.empty(0), torch.empty(0))
         views = rule._views(latent, schema, ordinary[:REFERENCE_ROWS])
         low, middle, high = views.quantile(views.new_tensor([0.1, 0.5, 0.9]), dim=0)
         spreads = torch.maximum(high - low, (views - middle).abs().mean(0)).clamp(min=1e-2)
@@ -57,6 +56,7 @@ class OutlierRule:
     def _views(self, latent: Latent, schema: Schema, values: Tensor) -> Tensor:
         x = fill_centrally(latent, schema.encode(values))
         y, log_det = latent.transform.forward(x)
+        log_det = log_det.clamp(min=-FARTHEST)  # −∞ outside a support
         energy, centre = latent.precise.level(y), self.landmarks.mean(0)
         rows = schema.decode(x, valid=False)[:, schema.modelled] / self.column_scales
         rows, landmarks = (rows - centre).clamp(-FARTHEST, FARTHEST), self.landmarks - centre
@@ -72,23 +72,3 @@ class OutlierRule:
         views = in_chunks(lambda rows: self._views(latent, schema, rows), values, 16 * CHUNK_ROWS)
         unseen = schema.unseen(values).sum(1)
         return ((views - self.centres) / self.spreads).sum(1) + UNSEEN_PENALTY * unseen
-
-    def p_values(self, scores: Tensor) -> Tensor:
-        """Conformal: the share of calibration rows, with this one, that score as high."""
-        n = len(self.calibration)
-        return (n + 1 - torch.searchsorted(self.calibration, scores.contiguous())).double() / (
-            n + 1
-        )
-
-    def threshold(self, rate: float) -> float:
-        """Scores above this have p ≤ `rate`."""
-        allowed = math.floor(rate * (len(self.calibration) + 1) + 1e-9)
-        return float(self.calibration[-allowed]) if allowed else math.inf
-
-    def blame(self, latent: Latent, schema: Schema, values: Tensor) -> Tensor:
-        """How far the score falls when each cell in turn gives way to its expected value."""
-        blanks = torch.eye(values.shape[1], dtype=torch.bool)
-        without = [
-            self.scores(latent, schema, values.masked_fill(blank, math.nan)) for blank in blanks
-        ]
-        return self.scores(latent, schema, values)[:, None] - torch.stack(without, 1)

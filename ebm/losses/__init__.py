@@ -1,20 +1,25 @@
-"""Score-matching objectives, each called as `loss(net, x)`, and the noise that training adds."""
+"""Objectives, each called as `loss(net, x)`, and the noise that training adds."""
 
+from ebm.losses.closed_form import solve_linear
+from ebm.losses.contrastive import NoiseContrastive
 from ebm.losses.denoising import DenoisingScoreMatching
 from ebm.losses.exact import ExactScoreMatching
 from ebm.losses.noise import FixedNoise, NoiseLadder, NoNoise
+from ebm.losses.nonnegative import NonNegativeScoreMatching
+from ebm.losses.persistent import ContrastiveDivergence
+from ebm.losses.ratio import RatioMatching
 from ebm.losses.sliced import SlicedScoreMatching
 
-LOSSES = {"exact": ExactScoreMatching, "ssm": SlicedScoreMatching, "dsm": DenoisingScoreMatching}
-NOISES = {"ladder": NoiseLadder, "fixed": FixedNoise, "none": NoNoise}
-
 __all__ = [
-    "LOSSES",
-    "NOISES",
+    "ContrastiveDivergence",
     "DenoisingScoreMatching",
     "ExactScoreMatching",
     "FixedNoise",
     "NoNoise",
+    "NoiseContrastive",
     "NoiseLadder",
+    "NonNegativeScoreMatching",
+    "RatioMatching",
     "SlicedScoreMatching",
+    "solve_linear",
 ]

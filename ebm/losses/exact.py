@@ -2,14 +2,16 @@
 
 from torch import Tensor
 
-from ebm.derivatives import Derivatives, Energy, axes
+from ebm.derivatives import Derivatives, Energy, laplacian
 from ebm.losses.objective import Batch, Objective, dot
 
 
 class ExactScoreMatching(Objective):
     """The mean of ½‖∇E‖² − ΔE, for p ∝ exp(−E). Its cost grows with the dimension."""
 
+    takes_axes = True
+
     def rows(self, net: Energy, batch: Batch) -> tuple[Tensor, Derivatives]:
-        found = batch.differentiate(net, axes(batch.y))
+        found = laplacian(net, batch.y, batch.sigma, batch.level)
         assert found.curvature is not None
         return dot(found.gradient, found.gradient) / 2 - found.curvature, found

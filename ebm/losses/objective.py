@@ -1,9 +1,10 @@
-"""What a score-matching loss is: a value for each row, from the energy's derivatives."""
+"""What a loss is: `loss(net, x)`, and for score matching a value for each row."""
 
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from ebm.baselines.mixture import Mixture
 from ebm.derivatives import Derivatives, Energy, derivatives
 
 
@@ -25,8 +26,16 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 class Objective(nn.Module):
+    """A loss that takes noise defines `rows`; any other defines `forward`."""
+
+    suits: tuple[str, ...] = ("real", "images")  # or "bounded", "binary"
+    takes_noise = True
     needs_curvature = True
     paired = False  # whether noise should come in ±z pairs
+    takes_axes = False  # whether it needs the curvature along every axis
+
+    def prepare(self, guide: Mixture, batch_size: int) -> None:
+        """Called once before training on a table, with a mixture that roughly fits the rows."""
 
     def rows(self, net: Energy, batch: Batch) -> tuple[Tensor, Derivatives]:
         """Unbiased estimates of ½‖∇E‖² − ΔE, (B,), and the derivatives that they came from."""

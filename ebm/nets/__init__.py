@@ -2,11 +2,17 @@
 
 from torch import nn
 
+from ebm import catalog
 from ebm.nets.anchored import Anchored
 from ebm.nets.building import make_network
+from ebm.nets.conv import Conv
+from ebm.nets.gaussian import Gaussian
 from ebm.nets.mlp import MLP
 
-# The only classes that a checkpoint may name. Each keeps its constructor's `arguments`.
-BUILT_IN: dict[str, type[nn.Module]] = {"mlp": MLP, "anchored": Anchored}
 
-__all__ = ["BUILT_IN", "MLP", "make_network"]
+def built_in() -> dict[str, type[nn.Module]]:
+    """The only classes that a checkpoint may name. Each keeps its constructor's `arguments`."""
+    return catalog.classes("model") | {"anchored": Anchored}
+
+
+__all__ = ["MLP", "Conv", "Gaussian", "built_in", "make_network"]

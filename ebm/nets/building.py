@@ -1,7 +1,8 @@
-"""Build a network, built in or the user's own, for a number of columns."""
+"""Build a network, built in or the user's own, for the shape of a row."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -10,11 +11,13 @@ from ebm.errors import EBMError
 
 
 def make_network(
-    factory: Callable[..., nn.Module], dim: int, arguments: Mapping[str, Any]
+    factory: Callable[..., nn.Module], shape: Sequence[int], arguments: Mapping[str, Any]
 ) -> nn.Module:
-    """Call `factory`, giving it the number of columns if it has a parameter called `dim`."""
-    if "dim" in inspect.signature(factory).parameters:
-        arguments = {"dim": dim, **arguments}
+    """Call `factory`, giving it a row's `shape` or its size `dim` if it has such a parameter."""
+    sizes, wanted = {"dim": math.prod(shape), "shape": list(shape)}, inspect.signature(factory)
+    arguments = {name: size for name, size in sizes.items() if name in wanted.parameters} | {
+        **arguments
+    }
     try:
         net = factory(**arguments)
     except TypeError as error:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ebm.derivatives import axes, by_autograd, derivatives, energy, has_sweeps
+from ebm.derivatives import by_autograd, derivatives, energy, has_sweeps
 from ebm.errors import EBMError
 
 NORMS = "Use GroupNorm or RMSNorm."
@@ -48,7 +48,7 @@ def check_network(net: nn.Module, x: Tensor, needs_curvature: bool) -> str:
     name, net = type(net).__name__, copy.deepcopy(net)
     if not any(parameter.requires_grad for parameter in net.parameters()):
         raise EBMError(f"{name} has no parameters to train.")
-    sigma = torch.full_like(x[:, 0], 0.5)
+    sigma = x.new_full((len(x),), 0.5)
     try:
         with _Calls() as calls:
             energy(net, x, sigma)
@@ -60,8 +60,9 @@ def check_network(net: nn.Module, x: Tensor, needs_curvature: bool) -> str:
     if not has_sweeps(net):
         return "autograd"
     net, x, sigma = net.eval().double(), x[:4].double(), sigma[:4].double()
+    directions = torch.stack([x.sin(), x.cos()])
     with torch.no_grad():
-        pair = [path(net, x, sigma, axes(x)[:2], False)[:3] for path in (derivatives, by_autograd)]
+        pair = [path(net, x, sigma, directions, False)[:3] for path in (derivatives, by_autograd)]
     if not all(torch.allclose(a, b, atol=1e-6) for a, b in zip(*pair, strict=True)):
         raise EBMError(f"{name}.sweep disagrees with autograd on its forward.")
     return "sweeps"

@@ -1,5 +1,6 @@
 """A trained network at one noise level, as an energy over transformed rows."""
 
+import copy
 import math
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ebm.derivatives import Derivatives, derivatives, energy
+from ebm.nets import built_in
 from ebm.tensors import in_chunks
+from ebm.transforms.support import Chart
 
 CHUNK_ROWS = 512  # keeps a small network's activations in cache
 FARTHEST = 1e12  # beyond this a float32 energy would overflow
@@ -44,16 +47,24 @@ class Level:
     """y ↦ E(ky, σ) + wall(y).
 
     Noise widens standardised rows by k = √(1 + σ²). With `rescale` that is undone, so a Gaussian is
-    exact at every σ, and a larger σ smooths the density without inflating it.
+    exact at every σ, and a larger σ smooths the density without inflating it. With a `chart`,
+    the network sees bounded rows, and the energy includes the Jacobian that leads to them.
     """
 
     net: nn.Module
     sigma: float
     rescale: bool
     wall: Wall
+    chart: Chart | None = None
 
     def at(self, sigma: float) -> "Level":
         return replace(self, sigma=sigma)
+
+    def precise(self) -> "Level":
+        """With a built-in network in float64, so that rounding cannot tie a row to its batch."""
+        if type(self.net) not in built_in().values():
+            return self
+        return replace(self, net=copy.deepcopy(self.net).double())
 
     @property
     def stretch(self) -> float:
@@ -61,12 +72,15 @@ class Level:
 
     def inputs(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """What the network is called with, on its own device and in its own precision."""
-        rows = (y * self.stretch).to(next(self.net.parameters()))
+        rows = (self.chart(y)[0] if self.chart else y * self.stretch).to(
+            next(self.net.parameters())
+        )
         return rows, torch.full_like(rows[:, 0], self.sigma)
 
     def _chunk(self, y: Tensor) -> Tensor:
         y = y.clamp(-FARTHEST, FARTHEST)
-        return energy(self.net, *self.inputs(y)).cpu().to(y) + self.wall(y)[0]
+        value = energy(self.net, *self.inputs(y)).cpu().to(y) + self.wall(y)[0]
+        return value - self.chart(y)[1].to(y) if self.chart else value
 
     @torch.no_grad()
     def __call__(self, y: Tensor) -> Tensor:
@@ -76,5 +90,9 @@ class Level:
     def sweep(self, y: Tensor, *_: object) -> Derivatives:
         y = y.clamp(-FARTHEST, FARTHEST)
         found, (height, slope) = derivatives(self.net, *self.inputs(y)), self.wall(y)
-        gradient = found.gradient.cpu().to(y) * self.stretch + slope
-        return Derivatives(found.value.cpu().to(y) + height, gradient, None, None)
+        value, gradient = found.value.cpu().to(y), found.gradient.cpu().to(y) * self.stretch
+        if self.chart:
+            log_det, slopes, bends = self.chart(y)[1:]
+            value = value - log_det.to(y)
+            gradient = ((gradient * slopes - bends) @ self.chart.matrix.T).to(y)
+        return Derivatives(value + height, gradient + slope, None, None)

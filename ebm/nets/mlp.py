@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ebm.derivatives import Derivatives
+from ebm.derivatives import Derivatives, axes
 from ebm.errors import EBMError
 from ebm.nets.products import linear
 from ebm.nets.sweeps import EPSILON, Sweeps, Tape, sweep
+from ebm.nets.tangents import along_every_axis
 
 # σ enters as 2(1 + σ²/k²)^−½ − 1 for these knees k. Each feature is flat in σ near zero, as the
 # energy of a smooth density is, so the network extends sensibly below the levels that it has seen.
@@ -98,6 +99,23 @@ class MLP(nn.Module):
         self, y: Tensor, sigma: Tensor | None, directions: Tensor | None, level: bool
     ) -> Derivatives:
         """What `ebm.derivatives.by_autograd` gives, several times sooner."""
+        return self._sweep(y, sigma, directions, [], level)
+
+    def laplacian(self, y: Tensor, sigma: Tensor | None, level: bool) -> Derivatives:
+        """The same along every axis, in memory that does not grow with their number."""
+        if self.dim <= self.first.shape[1]:
+            return self._sweep(y, sigma, axes(y), [], level)
+        ends = along_every_axis(self.first[..., : self.dim], self.last[:, : self.dim])
+        return self._sweep(y, sigma, None, list(ends), level)
+
+    def _sweep(
+        self,
+        y: Tensor,
+        sigma: Tensor | None,
+        directions: Tensor | None,
+        ends: list[Tensor],
+        level: bool,
+    ) -> Derivatives:
         dealt = self._dealt(len(y))
         a, factors = self._inputs(y, sigma)
         shrink = factors[:, :1]
@@ -106,11 +124,13 @@ class MLP(nn.Module):
             v = self._deal(directions.reshape(*directions.shape[:2], self.dim), dealt)
         weights, biases = self._layers()
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            parts = Sweeps.apply(self._deal(a, dealt), v, *weights, *biases)
+            parts = Sweeps.apply(self._deal(a, dealt), v, len(weights), *weights, *biases, *ends)
         else:
-            parts = sweep(self._deal(a, dealt), v, weights, biases, Tape())
+            parts = sweep(self._deal(a, dealt), v, weights, biases, ends, Tape())
         value, by_input = self._gather(parts[0], dealt), self._gather(parts[1], dealt)
-        curvature = None if v is None else self._gather(parts[2], dealt) * shrink[:, 0].square()
+        curvature = (
+            None if parts[2] is None else self._gather(parts[2], dealt) * shrink[:, 0].square()
+        )
         slope = None
         if level:
             rates = factors.square() - 1  # ∂ log factor / ∂ log σ

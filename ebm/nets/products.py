@@ -28,11 +28,16 @@ def _suits_onednn(x: Tensor, columns: int, smallest: int) -> bool:
     )
 
 
+def _dense(weight: Tensor) -> Tensor:
+    """For a slice of a matrix, oneDNN falls back to a loop that is a hundred times slower."""
+    return weight if weight.T.is_contiguous() else weight.contiguous()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x Wᵀ + b, for x (M, ..., in), W (M, out, in) and b (M, 1, out)."""
     if _suits_onednn(x, weight.shape[1], SMALLEST_PRODUCT):
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-            x, weight[0], None if bias is None else bias[0, 0], "none", [], ""
+            x, _dense(weight[0]), None if bias is None else bias[0, 0], "none", [], ""
         )
         return product
     if bias is not None:

@@ -9,7 +9,7 @@ derivative along v,
     vᵀHv = Σₗ gₗ · φ″(zₗ) żₗ² + ‖v + ṙ‖² + ε‖v‖².
 
 So a forward, a reverse and a tangent sweep give all three. `adjoint` runs the same sweeps
-backwards. Tensors are (members, rows, units); tangents are (members, directions, rows, units).
+backwards. Tensors are (members, rows, units).
 """
 
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from ebm.nets.products import add_outer_sum, linear
+from ebm.nets.tangents import Ends, Tangents
 
 # r can cancel u and s can fall linearly; this fixed quadratic keeps exp(−E) integrable regardless.
 EPSILON = 0.02
@@ -34,14 +35,9 @@ class Tape:
     bends: list[Tensor] = field(default_factory=list)  # φ″
     pulls: list[Tensor] = field(default_factory=list)  # gₗ, and last ∂E/∂(r, s)
     deltas: list[Tensor] = field(default_factory=list)  # ∂E/∂zₗ
-    input_tangents: list[Tensor] = field(default_factory=list)  # ȧₗ₋₁, and last ȧ_L
-    tangents: list[Tensor] = field(default_factory=list)  # żₗ, and last v + ṙ
+    tangents: Tangents | None = None
     squares: list[Tensor] = field(default_factory=list)  # Σ żₗ² over directions
     stiffness: list[Tensor] = field(default_factory=list)  # gₗ φ″
-
-
-def _over_directions(x: Tensor) -> Tensor:
-    return x[:, 0] if x.shape[1] == 1 else x.sum(1)
 
 
 def _bend(sigmoid: Tensor, slope: Tensor) -> Tensor:
@@ -49,9 +45,14 @@ def _bend(sigmoid: Tensor, slope: Tensor) -> Tensor:
 
 
 def sweep(
-    a: Tensor, v: Tensor | None, weights: list[Tensor], biases: list[Tensor], tape: Tape
+    a: Tensor,
+    v: Tensor | None,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    ends: list[Tensor],
+    tape: Tape,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """E, ∂E/∂a₀, and Σ vᵀHv over the directions `v`, whose row axis may be 1."""
+    """E, ∂E/∂a₀, and Σ vᵀHv over the directions `v`, whose row axis may be 1, or else over `ends`."""
     d = weights[-1].shape[1] - 1
     u, one = a[..., :d], a.new_ones(())
     for layer, (weight, bias) in enumerate(zip(weights[:-1], biases, strict=False)):
@@ -77,30 +78,29 @@ def sweep(
     gradient = pull + torch.nn.functional.pad(
         residual.add(u, alpha=EPSILON), (0, pull.shape[2] - d)
     )
-    if v is None:
+    if v is None and not ends:
         return value, gradient, None
 
-    moving, bending = v, torch.zeros_like(a)
-    for layer, weight in enumerate([weights[0][..., :d].contiguous(), *weights[1:-1]]):
-        tape.input_tangents.append(moving)
-        tangent = linear(moving, weight)
-        tape.tangents.append(tangent)
-        tape.squares.append(_over_directions(tangent * tangent))
-        tape.bends.append(_bend(tape.sigmoids[layer], tape.slopes[layer]))
-        tape.stiffness.append(tape.pulls[layer] * tape.bends[layer])
-        bending = torch.addcmul(bending, tape.stiffness[layer], tape.squares[layer])
-        slope = tape.slopes[layer][:, None]
-        moving = torch.addcmul(moving, slope, tangent) if layer else slope * tangent
-    tape.input_tangents.append(moving)
-    head = v + linear(moving, weights[-1][:, :d])
-    tape.tangents.append(head)
-    return value, gradient, bending.sum(2) + (head * head + EPSILON * v * v).sum((1, 3))
+    if v is None:
+        start, head, offset = ends
+        flat: Tensor | float = (1 + EPSILON) * d
+    else:
+        start, head, offset = linear(v, weights[0][..., :d]), weights[-1][:, :d], v
+        flat = EPSILON * (v * v).sum((1, 3))
+    tape.tangents = Tangents(Ends(start, head, offset, v is None), weights[1:-1], tape.slopes)
+    tape.squares, through_head = tape.tangents.sweep()
+    tape.bends = list(map(_bend, tape.sigmoids, tape.slopes))
+    tape.stiffness = [pull * bend for pull, bend in zip(tape.pulls, tape.bends, strict=False)]
+    bending = tape.stiffness[0] * tape.squares[0]
+    for stiffness, squares in zip(tape.stiffness[1:], tape.squares[1:], strict=True):
+        bending = torch.addcmul(bending, stiffness, squares)
+    return value, gradient, bending.sum(2) + through_head + flat
 
 
 def adjoint(
     tape: Tape, weights: list[Tensor], on_value: Tensor, on_gradient: Tensor, on_curvature: Tensor
-) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    """Pull the cotangents of `sweep`'s outputs back to a₀, the weights and the biases."""
+) -> tuple[Tensor, list[Tensor]]:
+    """Pull the cotangents of `sweep`'s outputs back to a₀ and the parameters."""
     d, depth, curved = weights[-1].shape[1] - 1, len(tape.slopes), bool(tape.tangents)
     on_weights = [torch.zeros_like(weight) for weight in weights]
     on_value = on_value[..., None]
@@ -127,21 +127,16 @@ def adjoint(
     on_residual = linear(on_pull, weights[-1][:, :d]) + on_gradient[..., :d]
     on_output = torch.nn.functional.pad(on_residual, (0, 1)).addcmul_(on_value, tape.pulls[-1])
 
-    if curved:  # against the tangent sweep
-        twice = 2 * on_curvature
-        on_head = twice[:, None] * tape.tangents[-1]
-        add_outer_sum(on_weights[-1][:, :d], on_head, tape.input_tangents[-1])
-        on_moving = linear(on_head, weights[-1][:, :d].mT)
-        for layer in reversed(range(depth)):
-            tangent, moving = tape.tangents[layer], tape.input_tangents[layer]
-            on_z[layer].addcmul_(_over_directions(on_moving * tangent), tape.bends[layer])
-            on_tangent = on_moving * tape.slopes[layer][:, None]
-            on_tangent.addcmul_((twice * tape.stiffness[layer])[:, None], tangent)
-            if layer:
-                add_outer_sum(on_weights[layer], on_tangent, moving)
-                on_moving += linear(on_tangent, weights[layer].mT)
-            else:
-                add_outer_sum(on_weights[0][..., :d], on_tangent.sum_to_size(tangent.shape), moving)
+    on_ends: list[Tensor] = []
+    if tape.tangents:
+        on_slopes, found = tape.tangents.adjoint(2 * on_curvature, tape.stiffness, on_weights[1:-1])
+        for each, on_slope, bend in zip(on_z, on_slopes, tape.bends, strict=True):
+            each.addcmul_(on_slope, bend)
+        if found.gram:
+            on_ends = [found.start, found.head, found.offset]
+        else:
+            add_outer_sum(on_weights[0][..., :d], found.start, tape.tangents.ends.offset)
+            on_weights[-1][:, :d] += found.head
 
     # Against the forward sweep.
     add_outer_sum(on_weights[-1], on_output, tape.inputs[-1])
@@ -154,21 +149,24 @@ def adjoint(
     u = tape.inputs[0][..., :d]
     on_a[..., :d] += on_output[..., :d] + EPSILON * torch.addcmul(on_gradient[..., :d], on_value, u)
     on_biases = [each.sum(1, keepdim=True) for each in (*on_z, on_output[..., :d])]
-    return on_a, on_weights, on_biases
+    return on_a, [*on_weights, *on_biases, *on_ends]
 
 
 class Sweeps(torch.autograd.Function):
-    """`sweep` as one node of the graph. Parameters are all the weights, then all the biases."""
+    """`sweep` as one node of the graph. Parameters are the weights, the biases and any ends."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, v: Tensor | None, *parameters: Tensor) -> Any:
-        layers = len(parameters) // 2
+    def forward(ctx: Any, a: Tensor, v: Tensor | None, layers: int, *parameters: Tensor) -> Any:
+        weights, biases, ends = (
+            list(parameters[i:j])
+            for i, j in ((0, layers), (layers, 2 * layers), (2 * layers, None))
+        )
         ctx.tape = Tape()
-        ctx.save_for_backward(*parameters[:layers])
-        return sweep(a, v, list(parameters[:layers]), list(parameters[layers:]), ctx.tape)
+        ctx.save_for_backward(*weights)
+        return sweep(a, v, weights, biases, ends, ctx.tape)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        on_a, on_weights, on_biases = adjoint(ctx.tape, list(ctx.saved_tensors), *cotangents)
-        return on_a, None, *on_weights, *on_biases
+        on_a, on_parameters = adjoint(ctx.tape, list(ctx.saved_tensors), *cotangents)
+        return on_a, None, None, *on_parameters

@@ -10,8 +10,10 @@ from ebm.normalizer.estimate import LogZ
 from ebm.normalizer.importance import log_mean_weight
 from ebm.samplers.chains import Mover, anneal
 from ebm.samplers.hmc import HMC
-from ebm.samplers.proposal import Proposal, bridge
+from ebm.samplers.proposal import Tractable, bridge
+from ebm.samplers.state import Kernel
 
+KERNEL = HMC(leapfrog_steps=6)
 TEMPERATURES = (16, 32, 64, 128)
 WANTED_SPREAD = 1.5  # the standard error times √chains at which more temperatures are not worth it
 LARGEST_STDERR = 0.15
@@ -33,7 +35,13 @@ def bennett(forward: Tensor, reverse: Tensor) -> tuple[float, float]:
 
 
 def by_annealing(
-    energy: Energy, proposal: Proposal, samples: Tensor, chains: int, generator: torch.Generator
+    energy: Energy,
+    proposal: Tractable,
+    samples: Tensor,
+    chains: int,
+    generator: torch.Generator,
+    kernel: Kernel = KERNEL,
+    moves: int = 1,
 ) -> LogZ:
     """Double the temperatures until the estimate holds still and the two directions agree.
 
@@ -43,8 +51,8 @@ def by_annealing(
     samples = samples[torch.arange(chains) % len(samples)]
 
     def log_weights(path: list[Energy], x: Tensor) -> Tensor:
-        mover = Mover(HMC(leapfrog_steps=6), generator, size=0.2)
-        return anneal(path, x, mover, moves=1, resampling=False)[1]
+        mover = Mover(kernel, generator, size=0.2)
+        return anneal(path, x, mover, moves, resampling=False)[1]
 
     coarse, coarse_error = math.nan, math.nan
     for temperatures in TEMPERATURES:

@@ -1,6 +1,6 @@
 """Quadrature, else importance sampling, else annealing."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,9 +38,7 @@ def guided_log_z(
         quick = by_importance(energy, proposal, generator)
     if quick.converged:
         return quick
-    slow = by_annealing(energy, proposal, samples.float(), chains, generator)
-    failure = slow.failure and f"{quick.failure}, and {slow.failure}"
-    return replace(slow, failure=failure, diagnostics=quick.diagnostics | slow.diagnostics)
+    return by_annealing(energy, proposal, samples.float(), chains, generator).after(quick)
 
 
 def explored_log_z(target: Target, seed: int) -> LogZ:

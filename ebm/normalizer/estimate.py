@@ -1,6 +1,6 @@
 """The result of estimating a normaliser."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,11 @@ class LogZ:
     @property
     def converged(self) -> bool:
         return self.failure is None
+
+    def after(self, failed: "LogZ") -> "LogZ":
+        """This estimate, with what is known of the attempt that it replaced."""
+        failure = self.failure and f"{failed.failure}, and {self.failure}"
+        return replace(self, failure=failure, diagnostics=failed.diagnostics | self.diagnostics)
 
     @property
     def interval(self) -> tuple[float, float]:

@@ -11,7 +11,7 @@ from ebm.nets.level import CHUNK_ROWS
 from ebm.normalizer.estimate import LogZ
 from ebm.samplers.chains import effective_size, run_chains
 from ebm.samplers.mala import MALA
-from ebm.samplers.proposal import Proposal
+from ebm.samplers.proposal import Proposal, Tractable
 from ebm.tensors import in_chunks
 
 ROUND_DRAWS, MOST_ROUNDS = 50_000, 8
@@ -49,7 +49,7 @@ def pareto_k(log_weights: Tensor) -> float:
     return float((-(posterior @ rates) * excess).log1p().mean())
 
 
-def importance_log_weights(energy: Energy, proposal: Proposal, x: Tensor) -> Tensor:
+def importance_log_weights(energy: Energy, proposal: Tractable, x: Tensor) -> Tensor:
     return proposal(x).double() - in_chunks(energy, x, CHUNK_ROWS)
 
 
@@ -57,13 +57,12 @@ def patched(energy: Energy, proposal: Proposal, generator: torch.Generator) -> P
     """Add broad components where the weights are largest, which is where the proposal is thin."""
     x = proposal.sample(ROUND_DRAWS, generator)
     worst = importance_log_weights(energy, proposal, x).nan_to_num(-math.inf).topk(PATCH_DRAWS)
-    seed = int(torch.randint(2**62, (), generator=generator))
-    nearby = run_chains(energy, x[worst.indices], MALA(), warmup=20, draws=4, seed=seed, thin=5)
+    nearby = run_chains(energy, x[worst.indices], MALA(), 20, 4, generator, thin=5)
     patch = GMM(PATCH_COMPONENTS, ridge=0.1, restarts=1, tol=3e-3).fit(nearby.draws.flatten(0, 1))
     return Proposal(proposal.mixture.joined(patch.mixture_, 0.25))
 
 
-def by_importance(energy: Energy, proposal: Proposal, generator: torch.Generator) -> LogZ:
+def by_importance(energy: Energy, proposal: Tractable, generator: torch.Generator) -> LogZ:
     log_weights = torch.empty(0, dtype=torch.float64)
     for rounds in range(1, MOST_ROUNDS + 1):
         fresh = importance_log_weights(energy, proposal, proposal.sample(ROUND_DRAWS, generator))

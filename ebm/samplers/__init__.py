@@ -2,6 +2,9 @@
 
 from ebm.samplers.chains import run_chains
 from ebm.samplers.diagnostics import effective_sample_size, r_hat
+from ebm.samplers.flips import GibbsFlip, InformedFlip
+from ebm.samplers.flow import Flow
+from ebm.samplers.gibbs import Gibbs
 from ebm.samplers.hmc import HMC
 from ebm.samplers.langevin import Langevin
 from ebm.samplers.mala import MALA
@@ -10,6 +13,10 @@ from ebm.samplers.strategies import Ladder, Markov
 __all__ = [
     "HMC",
     "MALA",
+    "Flow",
+    "Gibbs",
+    "GibbsFlip",
+    "InformedFlip",
     "Ladder",
     "Langevin",
     "Markov",

@@ -14,6 +14,11 @@ from ebm.tensors import generator_for, uniform_like
 # Each chain's step is shortened by a random factor of up to e⁴, afresh at every transition, so that
 # narrow regions are entered and left and trajectories are never periodic.
 JITTER = 4.0
+LARGEST_STEP = 1e12
+
+
+def jitter(like: Tensor, generator: torch.Generator) -> Tensor:
+    return (-JITTER * uniform_like(like, generator) ** 4).exp()[:, None]
 
 
 class Mover:
@@ -25,13 +30,11 @@ class Mover:
 
     def move(self, energy: Energy, state: State, gain: float = 0.0) -> State:
         """One transition. A positive `gain` then moves the step toward the target acceptance."""
-        jitter = (-JITTER * uniform_like(state.value, self.generator) ** 4).exp()
-        state, accepted = self.kernel.step(
-            energy, state, self.size * jitter[:, None], self.generator
-        )
+        sizes = self.size * jitter(state.value, self.generator)
+        state, accepted = self.kernel.step(energy, state, sizes, self.generator)
         self.acceptance, target = float(accepted.mean()), self.kernel.target_acceptance
         error = (self.acceptance - target) / (1 - target)
-        self.size *= math.exp(gain * max(error, -1.0))
+        self.size = min(self.size * math.exp(gain * max(error, -1.0)), LARGEST_STEP)
         return state
 
 
@@ -48,14 +51,13 @@ def run_chains(
     kernel: Kernel,
     warmup: int = 200,
     draws: int = 1,
-    seed: int | None = None,
+    seed: int | torch.Generator | None = None,
     thin: int = 1,
 ) -> Chains:
     """Run one chain from each row of `start`. The step is tuned in warm-up and then held fixed."""
-    mover, state = (
-        Mover(kernel, generator_for(seed, "chains", start.device)),
-        State.at(energy, start),
-    )
+    if not isinstance(seed, torch.Generator):
+        seed = generator_for(seed, "chains", start.device)
+    mover, state = Mover(kernel, seed), State.at(energy, start)
     for step in range(warmup):
         state = mover.move(energy, state, gain=min(1.0, 3 / math.sqrt(step + 1)) / 2)
     kept, accepted = [], 0.0

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +12,14 @@ from ebm.derivatives import Derivatives, Energy, derivatives
 from ebm.tensors import in_chunks, normal_like, uniform_like
 
 HEAVY_SHARE, FREEDOM = 0.3, 4
+
+
+class Tractable(Protocol):
+    """A distribution that can be sampled and, called, gives its normalised energy."""
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def sample(self, n: int, generator: torch.Generator) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -36,10 +45,10 @@ class Proposal:
         return -torch.cat(self._terms(self.mixture.squared_distances(x)), 1).logsumexp(1)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return in_chunks(self._energy, x.cpu().double(), self.mixture.chunk_rows).to(x)
+        return in_chunks(self._energy, x.to(self.mixture.means), self.mixture.chunk_rows).to(x)
 
     def sweep(self, x: Tensor, *_: object) -> Derivatives:
-        offsets = self.mixture.standardised(x.cpu().double())
+        offsets = self.mixture.standardised(x.to(self.mixture.means))
         squared = torch.linalg.vector_norm(offsets, dim=2).square()
         terms = torch.cat(self._terms(squared), 1)
         light, heavy = terms.softmax(1).chunk(2, 1)
@@ -51,7 +60,11 @@ class Proposal:
 
     def sample(self, n: int, generator: torch.Generator) -> Tensor:
         """Float32 draws, the networks' precision."""
-        chi_squared = normal_like(torch.empty(n, FREEDOM), generator).square().mean(1, keepdim=True)
+        chi_squared = (
+            normal_like(torch.empty(n, FREEDOM, device=generator.device), generator)
+            .square()
+            .mean(1, keepdim=True)
+        )
         heavy = uniform_like(chi_squared, generator) < HEAVY_SHARE
         return self.mixture.sample(n, generator, torch.where(heavy, chi_squared.rsqrt(), 1)).float()
 

@@ -1,6 +1,7 @@
 """Whole samplers: where the chains start, and which transitions carry them to the density."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -30,6 +31,12 @@ class Target(NamedTuple):
 
 class Sampler(Protocol):
     def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor: ...
+
+
+def in_crowds(crowd: Callable[[int], Tensor], n: int) -> Tensor:
+    count = math.ceil(n / MOST_PARTICLES)
+    size = max(math.ceil(n / count), FEWEST_PARTICLES)
+    return torch.cat([crowd(size) for _ in range(count)])[:n]
 
 
 @dataclass(frozen=True)
@@ -63,9 +70,8 @@ class Ladder:
     @torch.no_grad()
     def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
         start, path = self.path(target)
-        crowds = math.ceil(n / MOST_PARTICLES)
-        particles, draws = max(math.ceil(n / crowds), FEWEST_PARTICLES), []
-        for _ in range(crowds):
+
+        def crowd(particles: int) -> Tensor:
             mover = Mover(MALA(), generator, size=float(start.mixture.factors[0, -1, -1]))
             x = start.sample(particles, generator)
             state, log_weights = anneal(path, x, mover, self.moves, resampling=True)
@@ -73,8 +79,9 @@ class Ladder:
             for _ in range(self.jumps):
                 state, _ = Jump(target.proposal).step(target.energy, state, generator)
                 state = mover.move(target.energy, state, gain=0.2)
-            draws.append(state.x)
-        return torch.cat(draws)[:n]
+            return state.x
+
+        return in_crowds(crowd, n)
 
 
 @dataclass(frozen=True)
@@ -89,9 +96,8 @@ class Markov:
         # Local moves never correct the modes' weights, so the starts must have them right.
         pool = target.proposal.sample(max(8 * n, MOST_PARTICLES), generator)
         start = pool[resample(target.proposal(pool) - target.energy(pool), n, generator)]
-        seed = int(torch.randint(2**62, (), generator=generator))
         settled = self.steps // 4 + 1
         chains = run_chains(
-            target.energy, start, self.kernel, self.steps - settled, 1, seed, settled
+            target.energy, start, self.kernel, self.steps - settled, 1, generator, settled
         )
         return chains.draws[-1]

@@ -6,64 +6,62 @@ from typing import Any
 
 import lightning
 from matplotlib.figure import Figure
-from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from ebm import checkpoint
-from ebm.density import Density
-from ebm.evaluation import figures
-from ebm.samplers import Ladder
-from ebm.tensors import generator_for
+from ebm.evaluation.results import Study
 from ebm.training.module import EnergyModule
 
 PICTURES_A_RUN = 4
 
 
-def latest_density(module: EnergyModule) -> Density:
-    assert module.latest is not None
-    return module.problem.density(module.averaged, module.latest.sigma, module.top_sigma)
+class Checkpoints(lightning.Callback):
+    """last.ckpt after every validation and on a stop; best.ckpt after each validation that improves.
 
-
-class _Watcher(lightning.Callback):
-    def validated(self, module: EnergyModule) -> None:
-        raise NotImplementedError
-
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        module: EnergyModule = pl_module
-        if module.validation_due:
-            self.validated(module)
-
-
-class Checkpoints(_Watcher):
-    """last.ckpt after every validation, and best.ckpt after each that improves."""
+    Every rank takes part, since each has state of its own, but only rank 0 writes.
+    """
 
     def __init__(self, folder: Path, record: dict[str, Any]) -> None:
-        self.folder, self.record = folder, record
+        self.folder, self.record, self.saved = folder, record, (0, 0)
 
-    def save_best(self, module: EnergyModule, density: Density) -> None:
-        checkpoint.save(
-            self.folder / checkpoint.BEST, density, history=module.history, **self.record
-        )
+    def save_best(self, module: EnergyModule, model: checkpoint.Model) -> None:
+        checkpoint.save(self.folder / checkpoint.BEST, model, history=module.history, **self.record)
 
-    def validated(self, module: EnergyModule) -> None:
-        density = latest_density(module)
-        if module.best_step == module.steps_done or not (self.folder / checkpoint.BEST).exists():
-            self.save_best(module, density)
+    def save(self, module: EnergyModule) -> None:
         more = self.record | {"history": module.history, "progress": module.progress()}
-        checkpoint.save(self.folder / checkpoint.LAST, density, **more)
+
+        def write() -> None:
+            model = module.latest_model()
+            if module.best_step == module.steps_done:
+                self.save_best(module, model)
+            checkpoint.save(self.folder / checkpoint.LAST, model, **more)
+
+        module.team.share(write)
+        self.saved = module.steps_done, len(module.history)
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if not module.steps_done:
+            self.save(module)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        if pl_module.validation_due:
+            self.save(pl_module)
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        if self.saved != (module.steps_done, len(module.history)):
+            self.save(module)
 
 
-class Board(_Watcher):
-    def __init__(self, folder: Path, baselines: dict[str, float], every: int, start: int) -> None:
-        self.writer = SummaryWriter(
-            str(folder), flush_secs=5, purge_step=start + 1 if start else None
-        )
-        self.baselines, self.every = baselines, every
+class Board(lightning.Callback):
+    def __init__(self, folder: Path, study: Study, every: int, start: int) -> None:
+        purged = start + 1 if start else None
+        self.writer = SummaryWriter(str(folder), flush_secs=5, purge_step=purged)
+        self.study, self.every = study, every
         self.pictured = self.timed = start
         self.clock = time.perf_counter()
-        lines = [f"^validation/log_likelihood/{name}$" for name in ("ebm", *baselines)]
-        layout = {"validation": {"log-likelihood": ["Multiline", lines]}}
-        self.writer.add_custom_scalars(layout)
+        if study.baselines:
+            lines = [f"^validation/log_likelihood/{name}$" for name in ("ebm", *study.baselines)]
+            self.writer.add_custom_scalars({"validation": {"log-likelihood": ["Multiline", lines]}})
 
     def scalars(self, values: dict[str, Any], step: int) -> None:
         for tag, value in values.items():
@@ -71,7 +69,9 @@ class Board(_Watcher):
 
     def pictures(self, drawn: dict[str, Figure], step: int, group: str = "") -> None:
         for title, figure in drawn.items():
-            self.writer.add_figure(group + title.lower(), figure, step, close=False)
+            self.writer.add_figure(
+                group + title.lower().replace(" ", "_"), figure, step, close=False
+            )
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self.clock = time.perf_counter()
@@ -81,44 +81,28 @@ class Board(_Watcher):
         step = module.steps_done
         if step % self.every == 0 or module.validation_due:
             terms = {f"loss/{name}": term.item() for name, term in module.terms.items()}
-            rows, now = (step - self.timed) * module.schedule.batch_size, time.perf_counter()
+            rows = (step - self.timed) * module.schedule.batch_size * module.team.size
             training = {
                 "loss/total": sum(terms.values()),
-                "train/gradient_norm": module.gradient_norm.item(),
-                "train/learning_rate": module.schedule.rate(step - 1),
-                "train/rows_per_second": rows / (now - self.clock),
+                "train/gradient_norm": module.optimizer.norm.item(),
+                "train/learning_rate": module.rate,
+                "train/rows_per_second": rows / (time.perf_counter() - self.clock),
             }
             self.scalars(terms | training, step)
-            super().on_train_batch_end(trainer, module)
+            if module.validation_due:
+                self._validated(module)
             self.timed, self.clock = step, time.perf_counter()
 
-    def validated(self, module: EnergyModule) -> None:
+    def _validated(self, module: EnergyModule) -> None:
         assert module.latest is not None
-        step, steps = module.steps_done, module.schedule.steps
-        likelihoods = {"ebm": module.latest.log_likelihood} | self.baselines
-        self.scalars({f"validation/log_likelihood/{n}": v for n, v in likelihoods.items()}, step)
-        self.scalars({"validation/sigma": module.latest.sigma}, step)
+        step, steps, measure = module.steps_done, module.schedule.steps, module.problem.measure
+        scores = {"ebm": module.latest.value} | self.study.baselines
+        self.scalars({f"validation/{measure}/{name}": v for name, v in scores.items()}, step)
+        if module.latest.sigma:
+            self.scalars({"validation/sigma": module.latest.sigma}, step)
         if module.finished or step - self.pictured >= max(steps / PICTURES_A_RUN, 200):
-            self.pictures(_progress_pictures(module), step)
+            self.pictures(self.study.progress_pictures(module.latest_model()), step)
             self.pictured = step
 
     def hyperparameters(self, settings: dict[str, Any], results: dict[str, float]) -> None:
         self.writer.add_hparams(settings, results, run_name=".")
-
-
-def _progress_pictures(module: EnergyModule) -> dict[str, Figure]:
-    splits, latent = module.problem.splits, latest_density(module).latent
-    y = Ladder(levels=12, moves=1, jumps=4).draw(latent.target, 1000, generator_for(0))
-    samples = {"ebm": latent.transform.inverse(y)}
-    if not figures.has_plain_axes(splits):
-        return {"marginals": figures.marginals(splits, samples)}
-    log_z = module.validator.log_z(latent.level)[0]
-
-    def log_prob(x: Tensor) -> Tensor:
-        return latent.log_density(x) - log_z
-
-    return {
-        "density": figures.densities(splits, {"ebm": log_prob}),
-        "score": figures.score_field(splits, log_prob),
-        "samples": figures.scatter(splits, samples) or figures.marginals(splits, samples),
-    }

@@ -1,45 +1,60 @@
-"""The data as a network meets it: transformed, with a mixture that roughly fits it."""
+"""The data as a network meets it. Each kind of data has a problem; training knows only this face."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from ebm.baselines.mixture import Mixture
-from ebm.baselines.rough import rough_fit
-from ebm.data.splits import Splits
-from ebm.density import Density
-from ebm.inference.latent import Latent
-from ebm.nets.level import Level, Wall
-from ebm.transforms.transform import Transform
-
-CANDIDATES = ("whiten", "warp", "fine")
+from ebm.checkpoint import Model
+from ebm.losses.noise import NoiseLadder
+from ebm.losses.objective import Objective
+from ebm.training.feeds import Feed
+from ebm.training.recipe import Recipe
+from ebm.training.team import Team
 
 
-@dataclass(frozen=True)
-class Problem:
-    splits: Splits
-    transform: Transform
-    guide: Mixture
-    y: Tensor  # the training rows
-    wall: Wall
+class Verdict(NamedTuple):
+    """`value` is a likelihood in the data's units, or a PSNR; `merit` is what selection goes by."""
 
-    @classmethod
-    def prepare(cls, splits: Splits, kind: str, seed: int) -> "Problem":
-        """Kind "auto" is the transform behind which a mixture fits validation rows best."""
-        kinds = CANDIDATES if kind == "auto" else (kind,)
-        train, val = splits.train, splits.val
-        return cls.around(
-            splits, *rough_fit(train.x, val.x, kinds, seed, train.weights, val.weights)
-        )
+    merit: float
+    value: float
+    sigma: float
 
-    @classmethod
-    def around(cls, splits: Splits, transform: Transform, guide: Mixture) -> "Problem":
-        y = transform.forward(splits.train.x)[0].float()
-        return cls(splits, transform, guide, y, Wall.around(y))
 
-    def level(self, net: nn.Module, sigma: float) -> Level:
-        return Level(net, sigma, self.transform.kind != "none", self.wall)
+# From a network, and the σ that served last time.
+Judge = Callable[[nn.Module, float], Verdict]
 
-    def density(self, net: nn.Module, sigma: float, top_sigma: float | None) -> Density:
-        latent = Latent(self.transform, self.level(net, sigma), self.guide, top_sigma)
-        return Density(self.splits.schema, latent, len(self.y))
+
+class Problem(Protocol):
+    splits: Any
+    geometry: Any  # what was fitted to the rows before any network
+    measure: str  # what a verdict's value is
+
+    @property
+    def probe(self) -> Tensor:
+        """A few rows, as the network sees them."""
+
+    @property
+    def recipe(self) -> Recipe: ...
+
+    def fitted_loss(self, loss: Objective, batch_size: int) -> Objective:
+        """`loss`, a private copy, made ready for these rows."""
+
+    def ladder(self, noise: NoiseLadder) -> NoiseLadder: ...
+
+    def feed(self, like: Tensor, seed: int, team: Team) -> Feed: ...
+
+    def judge(self, sigmas: list[float], seed: int) -> Judge:
+        """`sigmas` are the levels at which the network may be read."""
+
+    def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> Model: ...
+
+    def finished(
+        self,
+        net: nn.Module,
+        sigma: float,
+        sigmas: list[float],
+        ladder: NoiseLadder | None,
+        seed: int,
+    ) -> Model:
+        """The model, with p-values calibrated on the test rows."""

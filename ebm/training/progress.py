@@ -1,4 +1,4 @@
-"""A progress bar that shows the validation likelihood."""
+"""A progress bar that shows the validation score."""
 
 from typing import Any
 
@@ -18,15 +18,14 @@ class ProgressBar(lightning.Callback):
             initial=module.steps_done,
             unit="step",
             mininterval=0.5,
+            disable=not module.team.leads,
         )
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         module: EnergyModule = pl_module
-        if module.validation_due and module.latest:
-            self.bar.set_postfix_str(
-                f"validation {module.latest.log_likelihood:.3f}", refresh=False
-            )
-        self.bar.update()
+        if module.latest:
+            self.bar.set_postfix_str(f"validation {module.latest.value:.3f}", refresh=False)
+        self.bar.update(module.steps_done - self.bar.n)
 
     def on_train_end(self, *_: Any) -> None:
         self.bar.close()

@@ -63,6 +63,10 @@ class Schema:
     def axes(self) -> list[Column]:
         return [self.columns[j] for j in self.modelled]
 
+    @property
+    def is_binary(self) -> bool:
+        return all(len(column.levels) == 2 for column in self.axes)
+
     def values(self, data: Any) -> Tensor:
         """From a DataFrame, matched by name, or from an array with the columns in order."""
         if hasattr(data, "to_frame") and self.named and len(self.columns) > 1:  # a Series: one row
@@ -113,7 +117,7 @@ class Schema:
         """An array of numbers, or a DataFrame if a column holds text."""
         if any(column.is_text for column in self.columns):
             return self.frame(values)
-        return np.stack([_labels(c, v) for c, v in zip(self.columns, values.T, strict=True)], 1)
+        return np.stack([labels_of(c, v) for c, v in zip(self.columns, values.T, strict=True)], 1)
 
     def frame(self, values: Tensor) -> Any:
         import pandas as pd
@@ -182,12 +186,12 @@ def _numeric_codes(column: Column, cells: Tensor) -> Tensor:
     return torch.where(cells.isnan(), cells, torch.where(known, nearest, UNSEEN))
 
 
-def _labels(column: Column, cells: Tensor) -> Any:
+def labels_of(column: Column, cells: Tensor) -> Any:
     return np.array(column.levels)[cells.long().numpy()] if column.levels else cells.numpy()
 
 
 def _typed(column: Column, cells: Tensor) -> Any:
-    labels = _labels(column, cells)
+    labels = labels_of(column, cells)
     whole = column.decimals == 0 or (column.levels and not column.is_text)
     whole = whole and (labels == labels.round()).all() and (abs(labels) < 2**53).all()
     return labels.astype(np.int64) if whole else labels

@@ -9,6 +9,7 @@ from torch import Tensor
 from ebm.errors import EBMError
 from ebm.tensors import in_chunks
 from ebm.transforms.relief import Relief
+from ebm.transforms.support import Chart, Support
 from ebm.transforms.warp import Warp
 
 KINDS = ("none", "standardize", "whiten", "warp", "fine")
@@ -20,7 +21,8 @@ CHUNK_VALUES = 2**16
 class Transform:
     """y = (w(x) − mean) @ matrix, where w maps each column on its own.
 
-    w standardises, then applies `warp` and `relief` if they are there. `kind` names the stages.
+    w unfolds the `support` if there is one, standardises, then applies `warp` and `relief` if they
+    are there. `kind` names the stages.
     """
 
     kind: str
@@ -30,6 +32,7 @@ class Transform:
     relief: Relief | None
     mean: Tensor
     matrix: Tensor
+    support: Support | None = None
 
     @property
     def dim(self) -> int:
@@ -47,8 +50,8 @@ class Transform:
         """w(x) − mean, and log w′ of each cell. An empty (NaN) cell stays empty."""
 
         def chunk(rows: Tensor) -> Tensor:
-            w = (rows - self.centre) / self.scale
-            log_slope = -self.scale.log().expand_as(w)
+            rows, log_slope = self.support.forward(rows) if self.support else (rows, rows * 0)
+            w, log_slope = (rows - self.centre) / self.scale, log_slope - self.scale.log()
             for stage in self._stages():
                 w, more = stage.forward(w)
                 log_slope = log_slope + more
@@ -61,7 +64,8 @@ class Transform:
         def chunk(rows: Tensor) -> Tensor:
             for stage in reversed(self._stages()):
                 rows = stage.inverse(rows)
-            return rows * self.scale + self.centre
+            rows = rows * self.scale + self.centre
+            return self.support.inverse(rows) if self.support else rows
 
         return in_chunks(chunk, w + self.mean, 4 * CHUNK_VALUES // self.dim)
 
@@ -72,6 +76,13 @@ class Transform:
 
     def inverse(self, y: Tensor) -> Tensor:
         return self.columnwise_inverse(y.double() @ self.inverse_matrix)
+
+    @property
+    def chart(self) -> Chart | None:
+        if self.support is None:
+            return None
+        shift = self.mean * self.scale + self.centre
+        return Chart(self.support, self.inverse_matrix * self.scale, shift)
 
     @classmethod
     def fit(cls, x: Tensor, kind: str) -> "Transform":

@@ -1,0 +1,2 @@
+_target_: ebm.data.images.digits
+seed: ${seed}

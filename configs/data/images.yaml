@@ -1,0 +1,6 @@
+_target_: ebm.data.images.folder
+path: null # a folder, with any depth of subfolders
+test_path: null # used whole; by default a tenth of the images
+size: null # a side, or [height,width]; by default the usual size, up to 64 pixels
+colour: null
+seed: ${seed}

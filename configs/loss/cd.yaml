@@ -1,0 +1,2 @@
+_target_: ebm.losses.ContrastiveDivergence
+steps: 2 # MALA steps of the chains for each training step

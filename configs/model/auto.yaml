@@ -1,0 +1,1 @@
+_target_: null # mlp for a table, conv for images

@@ -1,0 +1,1 @@
+_target_: null # ladder, unless the loss or the model takes no noise

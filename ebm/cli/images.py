@@ -1,0 +1,170 @@
+"""sample, score, denoise and impute, for a model of images. Folders are read a chunk at a time."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ebm.cli.config import Settings
+from ebm.cli.opening import Opened, output_path
+from ebm.data import pictures
+from ebm.errors import EBMError
+from ebm.images import ImageModel
+
+log = logging.getLogger(__name__)
+
+CHUNK_FILES, CHUNK_PIXELS, MOST_GRID_PIXELS = 256, 2**25, 2**26
+Read = dict[Path, Image.Image]
+
+
+def _check_new_folder(out: Path) -> None:
+    if out.suffix.lower() in (*pictures.SUFFIXES, ".csv", ".tsv", ".parquet", ".xlsx"):
+        raise EBMError(f"Images go to a folder, or samples also to one .png; not to {out.name!r}.")
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise EBMError(f"{out} already holds files; choose another out=.")
+
+
+def write_samples(
+    out: Path, model: ImageModel, n: int, seed: int | None, sampler: Any, given: Any
+) -> None:
+    if given:
+        raise EBMError("given.* fixes a table's columns. To complete images, use ebm impute.")
+    if out.suffix.lower() == ".png":
+        if n * model.mean[0].numel() > MOST_GRID_PIXELS:
+            raise EBMError(f"{n} images are too many for one grid; give out= a folder.")
+        grid = pictures.tiled(model.sample(n, seed, sampler))
+        return pictures.write_png(out, pictures.to_image(grid))
+    _check_new_folder(out)
+    for number, x in enumerate(model.sample(n, seed, sampler)):
+        pictures.write_png(out / f"{number:0{len(str(n))}}.png", pictures.to_image(x))
+
+
+def _chunks(files: list[Path], at_least: int | None) -> Iterator[tuple[Read, dict[Path, str]]]:
+    """The images that could be read, and why each of the others could not."""
+    read: Read = {}
+    faults: dict[Path, str] = {}
+    for file in files:
+        try:
+            read[file] = pictures.open_image(file, at_least)
+        except pictures.UnreadableImage as error:
+            log.warning("%s", error)
+            faults[file] = str(error)
+        pixels = sum(image.width * image.height for image in read.values())
+        if len(read) == CHUNK_FILES or pixels > CHUNK_PIXELS or file is files[-1]:
+            yield read, faults
+            read, faults = {}, {}
+
+
+def _listed(settings: Settings) -> tuple[Path, list[Path], Callable[[Path], Path]]:
+    source = Path(settings.required("input", "FOLDER")).expanduser().absolute()
+    root = source if source.is_dir() else source.parent
+    return source.resolve(), pictures.list_images(source), lambda file: file.relative_to(root)
+
+
+def score(settings: Settings, opened: Opened, rate: float) -> None:
+    import pandas as pd
+
+    from ebm.data.writing import write_table
+
+    (source, files, name), model = _listed(settings), opened.model
+    out = output_path(settings, opened.stored, source.with_name(f"{source.stem}-scores.csv"))
+    rule = model.outlier_rule
+
+    def frames() -> Iterator[pd.DataFrame]:
+        for read, faults in _chunks(files, max(model.shape)):
+            columns = dict.fromkeys(("log_density", "outlier_score", "p_value"), np.empty(0))
+            if read:
+                x = np.stack([pictures.to_pixels(image, model.shape) for image in read.values()])
+                scores = model.outlier_score(x)
+                p_values = rule.p_values(torch.from_numpy(scores)).numpy()
+                densities = model.log_prob(x) if settings["log_density"] else scores * math.nan
+                columns = dict(zip(columns, (densities, scores, p_values), strict=True))
+            frame = pd.DataFrame(columns, list(read)).reindex(sorted([*read, *faults]))
+            frame.insert(0, "file", [name(file).as_posix() for file in frame.index])
+            frame["is_outlier"] = frame["p_value"].astype("Float64") <= rate
+            frame["error"] = [faults.get(file, "") for file in frame.index]
+            yield frame
+
+    write_table(out, frames())
+    log.info("Wrote %d rows to %s", len(files), out)
+
+
+def _restore(
+    settings: Settings,
+    opened: Opened,
+    suffix: str,
+    work: Callable[[Read, Callable[[Path], Path]], list[Image.Image]],
+) -> None:
+    source, files, name = _listed(settings)
+    out = output_path(settings, opened.stored, source.with_name(f"{source.stem}-{suffix}"))
+    _check_new_folder(out)
+    stems, unread = Counter(str(name(file).with_suffix("")).lower() for file in files), []
+    for read, faults in _chunks(files, None):
+        unread += [name(file).as_posix() for file in faults]
+        for file, image in zip(read, work(read, name) if read else [], strict=True):
+            stem = name(file).with_suffix("")  # a.jpg beside a.png keeps its whole name
+            pictures.write_png(
+                out / f"{name(file) if stems[str(stem).lower()] > 1 else stem}.png", image
+            )
+    log.info("Wrote %d images to %s", len(files) - len(unread), out)
+    if unread:
+        raise EBMError(f"{len(unread)} image(s) could not be read: {', '.join(unread[:10])}.")
+
+
+def _squeezed(read: Read, model: ImageModel) -> np.ndarray:
+    return np.stack([pictures.to_pixels(image, model.shape, crop=False) for image in read.values()])
+
+
+def denoise(settings: Settings, opened: Opened) -> None:
+    sigma, model = settings.required("sigma", "SIZE"), opened.model
+    if not isinstance(sigma, int | float) or not 0 < sigma <= 2:
+        raise EBMError(f"sigma must be positive, and in pixels of 0 to 1, not {sigma!r}.")
+
+    def work(read: Read, _: object) -> list[Image.Image]:
+        # Shrinking an image to the model's size averages its noise down.
+        sides = np.array([image.size[::-1] for image in read.values()])
+        kept = np.sqrt(np.minimum(1, model.shape[1:] / sides).prod(1))
+        clean = model.denoise(_squeezed(read, model), sigma * kept)
+        return [pictures.to_image(x) for x in clean]
+
+    _restore(settings, opened, "denoised", work)
+
+
+def impute(settings: Settings, opened: Opened) -> None:
+    model, given = opened.model, settings["mask"] and Path(settings["mask"]).expanduser()
+    masks = {file.with_suffix(""): file for file in pictures.list_images(given)} if given else {}
+
+    def holes(name: Path, image: Image.Image) -> Image.Image:
+        """White where pixels are missing, at the image's own size."""
+        if not given:
+            return image.getchannel("A").point(lambda alpha: 255 * (alpha < 128))
+        file = given if given.is_file() else masks.get(given / name.with_suffix(""))
+        if file is None:
+            raise EBMError(f"{given} has no mask for {name}.")
+        mask = pictures.open_image(file).resize(image.size, Image.Resampling.NEAREST)
+        return mask.convert("L").point(lambda grey: 255 * (grey >= 128))
+
+    def work(read: Read, name: Callable[[Path], Path]) -> list[Image.Image]:
+        gaps = [holes(name(file), image) for file, image in read.items()]
+        if not given and not any(gap.getbbox() for gap in gaps):
+            log.warning("No pixel is transparent, so nothing is filled. Did you mean to add mask=?")
+        # A small pixel that a hole touches has been mixed with it, so it counts as missing.
+        small = np.stack([np.asarray(gap.convert("F").resize(model.shape[:0:-1])) for gap in gaps])
+        x = np.where(np.abs(small[:, None]) > 1, np.nan, _squeezed(read, model) / 255)
+        results = []
+        for image, gap, filled in zip(read.values(), gaps, model.impute(x), strict=True):
+            whole = Image.composite(
+                pictures.to_image(filled).resize(image.size).convert("RGBA"), image, gap
+            )
+            pixels = np.asarray(whole)
+            mode = "RGB" if np.ptp(pixels[..., :3], axis=2).any() or len(filled) == 3 else "L"
+            results.append(whole if pixels[..., 3].min() < 255 else whole.convert(mode))
+        return results
+
+    _restore(settings, opened, "imputed", work)

@@ -1,0 +1,95 @@
+"""Image files in and out. Pixels are uint8, shaped (channels, height, width)."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from ebm.errors import EBMError
+from ebm.files import replacing
+
+# Named here so that a stray PDF or EPS, which Pillow would hand to another program, is passed over.
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+SUFFIXES |= {".pgm", ".ppm", ".pbm"}
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+GRID_MARGIN = 2
+
+
+class UnreadableImage(EBMError):
+    """One file is corrupt; the others may well be fine."""
+
+
+def list_images(folder: str | Path) -> list[Path]:
+    """Every image at or below `folder`, in order of name, without hidden files and folders."""
+    folder = Path(folder).expanduser()
+    if not folder.exists():
+        raise EBMError(f"There is no folder {folder}.")
+    found = [
+        path
+        for path in (sorted(folder.rglob("*")) if folder.is_dir() else [folder])
+        if path.suffix.lower() in SUFFIXES
+        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+        and not path.is_dir()
+    ]
+    if not found:
+        raise EBMError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}).")
+    return found
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+        reason = "not a known format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise UnreadableImage(f"Cannot read the image {path}: {reason}.") from error
+
+
+def open_image(path: Path, at_least: int | None = None) -> Image.Image:
+    """Upright, in RGBA. A large JPEG is decoded at a reduced size, of `at_least` pixels a side."""
+    with _opened(path) as stored:
+        if at_least:
+            stored.draft(None, (2 * at_least, 2 * at_least))
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255 rather than scale
+            values, top = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
+            if not ((values >= 0) & (values <= top)).all():
+                raise ValueError(f"its pixels do not run from 0 to {top}")
+            image = Image.fromarray((values * (255 / top)).round().astype(np.uint8))
+        return image.convert("RGBA")
+
+
+def to_pixels(image: Image.Image, shape: tuple[int, ...], crop: bool = True) -> np.ndarray:
+    """On white, at the given shape: cut to the centre or, without `crop`, squeezed."""
+    channels, height, width = shape
+    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    flat = flat.convert("L" if channels == 1 else "RGB")
+    sized = ImageOps.fit(flat, (width, height)) if crop else flat.resize((width, height))
+    return np.atleast_3d(np.asarray(sized)).transpose(2, 0, 1)
+
+
+def to_image(x: np.ndarray) -> Image.Image:
+    """From pixels of 0 to 1."""
+    pixels = (x.transpose(1, 2, 0) * 255).round().astype(np.uint8)
+    return Image.fromarray(pixels[..., 0] if len(x) == 1 else pixels)
+
+
+def tiled(x: np.ndarray, across: int | None = None) -> np.ndarray:
+    """Images (n, channels, height, width) as one, row by row, on a grey ground."""
+    across = across or math.ceil(math.sqrt(len(x)))
+    edges = ((0, -len(x) % across), (0, 0), *[(GRID_MARGIN // 2,) * 2] * 2)
+    cells = np.pad(x, edges, constant_values=0.5)
+    rows = cells.reshape(-1, across, *cells.shape[1:]).transpose(2, 0, 3, 1, 4)
+    return rows.reshape(x.shape[1], -1, across * cells.shape[3])
+
+
+def write_png(path: Path, image: Image.Image) -> None:
+    image.save(contents := io.BytesIO(), "PNG")
+    with replacing(path) as draft:
+        draft.write_bytes(contents.getbuffer())

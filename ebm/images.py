@@ -1,0 +1,141 @@
+"""A trained model of images, as users call it."""
+
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ebm.errors import EBMError
+from ebm.inference.conformal import calibrated
+from ebm.inference.restoration import inpainted, unclipped
+from ebm.inference.strangers import StrangerRule, responses
+from ebm.normalizer.flow import STEPS, flow_log_density
+from ebm.samplers.flow import Flow, denoised
+from ebm.tensors import generator_for, normal_like, sample_count
+
+CHUNK_VALUES = {"cpu": 2**16}  # small chunks stay in cache
+ACCELERATOR_CHUNK_VALUES = 2**20
+
+
+@dataclass
+class ImageModel:
+    """Methods take and give arrays (n, channels, height, width) of pixels from 0 to 1.
+
+    They also take uint8 pixels, a single image, and channels last or left out.
+    """
+
+    net: nn.Module
+    mean: Tensor  # the mean image; the network sees (x − mean) / scale
+    scale: float
+    ends: tuple[float, float]  # of the noise ladder
+    outliers: StrangerRule | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.mean.shape)
+
+    def to(self, device: torch.device | str) -> "ImageModel":
+        self.net.to(device)
+        return self
+
+    def pixels(self, x: Any, gaps: bool = False) -> Tensor:
+        x = x.detach().cpu() if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
+        x, (channels, *size) = x / 255 if x.dtype == torch.uint8 else x.float(), self.shape
+        if x.shape[-3:] != self.shape and x.shape[-3:] == (*size, channels):
+            x = x.movedim(-1, -3)
+        elif x.shape[-3:] != self.shape and (channels != 1 or x.shape[-2:] != tuple(size)):
+            raise EBMError(f"Expected images of shape {self.shape}, got {tuple(x.shape)}.")
+        if x.isinf().any() or (x.isnan().any() and not gaps):
+            raise EBMError("The images hold NaN or infinite pixels.")
+        if len(x) and x.nan_to_num().mean().abs() > 2:
+            raise EBMError("Pixels must run from 0 to 1, or be uint8; divide them by 255.")
+        return x.reshape(-1, *self.shape)
+
+    @torch.no_grad()
+    def _each(self, work: Callable[..., Tensor], x: Tensor, *more: Tensor) -> Tensor:
+        """`work` on standardised images, a chunk at a time on the network's device."""
+        like = next(self.net.parameters())
+        values = CHUNK_VALUES.get(like.device.type, ACCELERATOR_CHUNK_VALUES)
+        if not len(x):
+            raise EBMError("There are no images to work on.")
+        columns = ((x - self.mean) / self.scale, *more)
+        chunks = zip(*(each.split(max(8, values // x[0].numel())) for each in columns), strict=True)
+        return torch.cat([work(*(each.to(like) for each in chunk)).cpu() for chunk in chunks])
+
+    def _shown(self, y: Tensor) -> np.ndarray:
+        if not y.isfinite().all():
+            raise EBMError("The network gave pixels that are not finite; the model is broken.")
+        return (y.float() * self.scale + self.mean).clamp(0, 1).numpy()
+
+    def sample(self, n: int = 1, seed: int | None = None, sampler: Any = None) -> np.ndarray:
+        flow, generator = sampler or Flow(), generator_for(seed)
+        if not isinstance(flow, Flow):
+            raise EBMError("Images are sampled by sampler=flow, or ebm.samplers.Flow().")
+        blanks = self.mean.expand(sample_count(n), *self.shape)
+        return self._shown(
+            self._each(lambda like: flow.descend(self.net, like, self.ends, generator), blanks)
+        )
+
+    def denoise(self, x: Any, sigma: Any) -> np.ndarray:
+        """The posterior mean, under Gaussian noise of `sigma`: one number, or one for each image.
+
+        In an image that keeps within 0 and 1, pixels at either end are taken to have been clipped.
+        """
+        x, sigmas = self.pixels(x), torch.as_tensor(sigma, dtype=torch.float32)
+        if sigmas.numel() not in (1, len(x)) or not ((sigmas > 0) & (sigmas <= 5)).all():
+            raise EBMError(f"sigma must be positive, and in pixels of 0 to 1, not {sigma}.")
+        within = ((x >= 0) & (x <= 1)).flatten(1).all(1).view(-1, 1, 1, 1)
+        sides = ((x == 1).float() - (x == 0).float()) * within
+
+        def work(y: Tensor, sigmas: Tensor, side: Tensor) -> Tensor:
+            # Below the ladder, the lowest level's score stands in for the true one.
+            level = sigmas.clamp(min=self.ends[0])
+            clean, cut = denoised(self.net, y, level), side.flatten(1).any(1).bool()
+            if cut.any():
+                clean[cut] = unclipped(self.net, y[cut], level[cut], side[cut], generator_for(0))
+            return y.lerp(clean, (sigmas / level).square().view(-1, 1, 1, 1))
+
+        return self._shown(self._each(work, x, (sigmas / self.scale).expand(len(x)), sides))
+
+    def impute(self, x: Any, seed: int = 0) -> np.ndarray:
+        """`x` with a plausible filling of its NaN pixels. The others come back untouched."""
+        x = self.pixels(x, gaps=True)
+        filled = self._each(lambda y: inpainted(self.net, y, self.ends, generator_for(seed)), x)
+        return np.where(x.isnan(), self._shown(filled), x)
+
+    def log_prob(self, x: Any, steps: int = STEPS) -> np.ndarray:
+        """log p of each image in nats, by the probability-flow ODE: a noisy, unbiased estimate."""
+
+        def work(y: Tensor) -> Tensor:
+            # Seeded by the image, so that its result is its own and errors average out over many.
+            streams = [generator_for(zlib.crc32(each.numpy().tobytes())) for each in y.cpu()]
+
+            def probe() -> Tensor:
+                return torch.stack([normal_like(self.mean, each).sign() for each in streams])
+
+            return flow_log_density(self.net, y, self.ends, probe, steps)
+
+        return self._each(work, self.pixels(x)).numpy() - self.mean.numel() * math.log(self.scale)
+
+    def _responses(self, x: Any) -> Tensor:
+        return self._each(lambda y: responses(self.net, y), self.pixels(x))
+
+    def calibrate(self, ordinary: Any, untouched: Any) -> None:
+        self.outliers = StrangerRule.fit(self._responses(ordinary), self._responses(untouched))
+
+    @property
+    def outlier_rule(self) -> StrangerRule:
+        return calibrated(self.outliers)
+
+    def outlier_score(self, x: Any) -> np.ndarray:
+        """Higher is stranger; about 1 is ordinary."""
+        return self.outlier_rule.scores(self._responses(x)).numpy()
+
+    def p_value(self, x: Any) -> np.ndarray:
+        """For an image like the training data, P(p ≤ α) ≤ α."""
+        return self.outlier_rule.p_values(torch.from_numpy(self.outlier_score(x))).numpy()

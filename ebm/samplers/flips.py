@@ -1,0 +1,49 @@
+"""Transitions on rows of zeros and ones. They have no step size, so they ignore it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ebm.derivatives import Energy
+from ebm.samplers.state import State, metropolis
+from ebm.tensors import uniform_like
+
+
+def _flipped(energy: Energy, x: Tensor, bits: Tensor) -> State:
+    return State.at(energy, x.scatter(1, bits, 1 - x.gather(1, bits)))
+
+
+@dataclass(frozen=True)
+class GibbsFlip:
+    """Redraw one random bit of each chain from its conditional."""
+
+    target_acceptance: float = 0.5
+
+    def step(
+        self, energy: Energy, state: State, size: Tensor, generator: torch.Generator
+    ) -> tuple[State, Tensor]:
+        bits = torch.randint(state.x.shape[1], size.shape, generator=generator, device=size.device)
+        proposed = _flipped(energy, state.x, bits)
+        chance = (state.value - proposed.value).sigmoid().nan_to_num()
+        return state.moved(proposed, uniform_like(chance, generator) < chance), chance
+
+
+@dataclass(frozen=True)
+class InformedFlip:
+    """Gibbs with gradients (Grathwohl et al. 2021): propose the flips that ∇E says are likely."""
+
+    target_acceptance: float = 0.5
+
+    def step(
+        self, energy: Energy, state: State, size: Tensor, generator: torch.Generator
+    ) -> tuple[State, Tensor]:
+        def log_choices(at: State) -> Tensor:
+            return ((2 * at.x - 1) * at.gradient / 2).nan_to_num().log_softmax(1)
+
+        there = log_choices(state)
+        bits = torch.searchsorted(there.exp().cumsum(1), uniform_like(there[:, :1], generator))
+        bits = bits.clamp(max=there.shape[1] - 1)
+        proposed = _flipped(energy, state.x, bits)
+        back = (log_choices(proposed) - there).gather(1, bits)[:, 0]
+        return metropolis(state, proposed, state.value - proposed.value + back, generator)

@@ -1,0 +1,51 @@
+"""The sampler for binary tables."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ebm.baselines.bernoulli import Bits
+from ebm.derivatives import Energy
+from ebm.errors import EBMError
+from ebm.samplers.chains import Mover, anneal, resample
+from ebm.samplers.flips import GibbsFlip, InformedFlip
+from ebm.samplers.jump import Jump
+from ebm.samplers.proposal import bridge
+from ebm.samplers.strategies import in_crowds
+
+TEMPERATURES, JUMPS = 16, 8
+
+
+@dataclass(frozen=True)
+class Gibbs:
+    """Temper from a Bernoulli mixture to the energy, resampling on the way, then flip bits.
+
+    Each of the two stages makes `sweeps` proposals for every column, by `InformedFlip` or, without
+    `informed`, by plain Gibbs updates. A few global jumps part the copies that resampling made.
+    """
+
+    sweeps: int = 2
+    informed: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sweeps, int) or self.sweeps < 1:
+            raise EBMError(f"sweeps must be a positive integer, not {self.sweeps!r}.")
+
+    @torch.no_grad()
+    def draw_bits(self, energy: Energy, guide: Bits, n: int, generator: torch.Generator) -> Tensor:
+        mover = Mover(InformedFlip() if self.informed else GibbsFlip(), generator)
+        flips, path = self.sweeps * guide.dim, bridge(guide, energy, TEMPERATURES)
+
+        def crowd(size: int) -> Tensor:
+            start, moves = guide.sample(size, generator), math.ceil(flips / TEMPERATURES)
+            state, log_weights = anneal(path, start, mover, moves, resampling=True)
+            state = state.take(resample(log_weights, size, generator))
+            for _ in range(JUMPS):
+                state, _ = Jump(guide).step(energy, state, generator)
+                for _ in range(math.ceil(flips / JUMPS)):
+                    state = mover.move(energy, state)
+            return state.x
+
+        return in_crowds(crowd, n)

@@ -1,0 +1,153 @@
+"""What every trained model of a table offers, whether its columns are real or binary."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ebm.errors import EBMError, NormalizerError
+from ebm.inference.conformal import Conformal, calibrated
+from ebm.inference.impute import Imputed
+from ebm.normalizer import LogZ
+from ebm.tensors import generator_for, in_chunks, sample_count
+from ebm.transforms.schema import Schema, find_columns
+
+CHUNK_ROWS = 8192
+
+
+class TableModel:
+    """Methods take an array or tensor with the columns in order, or a DataFrame, matched by name."""
+
+    schema: Schema
+    training_rows: int
+    normalizer: LogZ | None
+    outliers: Conformal | None
+
+    def _estimate_log_z(self, seed: int) -> LogZ:
+        raise NotImplementedError
+
+    def _log_density(self, values: Tensor) -> Tensor:
+        """log p + log Z of the cells that are neither empty nor unseen."""
+        raise NotImplementedError
+
+    def _draw(self, x: Tensor, n: int, sampler: Any, generator: torch.Generator) -> Tensor:
+        """n completions of one row of coordinates, whose NaNs are free."""
+        raise NotImplementedError
+
+    def _imputed(self, values: Tensor, coverage: float) -> Imputed:
+        raise NotImplementedError
+
+    def scores(self, values: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def calibrate(self, ordinary: Tensor, untouched: Tensor) -> None:
+        """Set up outlier scores from `ordinary` values, and p-values from `untouched` ones."""
+        raise NotImplementedError
+
+    @property
+    def columns(self) -> list[str]:
+        return self.schema.names
+
+    @property
+    def log_z(self) -> LogZ:
+        """Estimated at first use for a checkpoint saved in mid-run."""
+        return self.normalizer or self.normalize()
+
+    def normalize(self, seed: int = 0) -> LogZ:
+        self.normalizer = self._estimate_log_z(seed)
+        return self.normalizer
+
+    def novelty(self, values: Tensor) -> Tensor:
+        """What training never met is given the chance of one more row, by the rule of succession."""
+        return self.schema.unseen(values).sum(1) * math.log(self.training_rows + 2)
+
+    def energy(self, x: Any) -> np.ndarray:
+        """−log p(x) up to a constant. It needs no normaliser."""
+        values = self.schema.values(x)
+        return (self.novelty(values) - in_chunks(self._log_density, values, CHUNK_ROWS)).numpy()
+
+    def log_prob(self, x: Any) -> np.ndarray:
+        """log p of each row, in nats."""
+        if not self.log_z.converged:
+            raise NormalizerError(
+                f"log Z has not converged: {self.log_z.failure}. "
+                "The unnormalised energy and samples are still available."
+            )
+        return -self.energy(x) - self.log_z.value
+
+    def sample(
+        self,
+        n: int = 1,
+        seed: int | None = None,
+        given: Mapping[str, Any] | None = None,
+        sampler: Any = None,
+    ) -> Any:
+        """An array (n, columns), or a DataFrame if a column holds text. `given` fixes columns."""
+        return self.schema.array(self.sample_values(n, seed, given, sampler))
+
+    def sample_values(
+        self,
+        n: int,
+        seed: int | None = None,
+        given: Mapping[str, Any] | None = None,
+        sampler: Any = None,
+    ) -> Tensor:
+        if not isinstance(given or {}, Mapping):
+            raise EBMError("given must map columns to values, as in given.COLUMN=VALUE.")
+        row = self._given_row(given or {})
+        x = self._draw(self.schema.encode(row), sample_count(n), sampler, generator_for(seed))
+        if not x.isfinite().all():
+            raise EBMError("The sampler reached values that are not finite; the model is broken.")
+        return self.schema.with_derived(torch.where(row.isnan(), self.schema.decode(x), row))
+
+    def _given_row(self, given: Mapping[str, Any]) -> Tensor:
+        if not given:
+            return torch.full((1, len(self.columns)), math.nan, dtype=torch.float64)
+        row = np.full((1, len(self.columns)), np.nan, dtype=object)
+        chosen = find_columns(list(given), self.columns)
+        row[0, chosen] = list(given.values())
+        values = self.schema.values(row)
+        for j in chosen:
+            column, value = self.schema.columns[j], float(values[0, j])
+            if column.formula:
+                raise EBMError(
+                    f"{column.name!r} is {column.describe()}; give those columns instead."
+                )
+            if self.schema.unseen(values)[0, j] or not column.allows(value):
+                known = ", ".join(map(str, column.levels)) or column.describe()
+                raise EBMError(f"{row[0, j]!r} is not a value of {column.name!r} ({known}).")
+        return values
+
+    @property
+    def outlier_rule(self) -> Conformal:
+        return calibrated(self.outliers)
+
+    def outlier_score(self, x: Any) -> np.ndarray:
+        """Higher is stranger."""
+        return self.scores(self.schema.values(x)).numpy()
+
+    def p_value(self, x: Any) -> np.ndarray:
+        """For a row like the training data, P(p ≤ α) ≤ α."""
+        return self.outlier_rule.p_values(self.scores(self.schema.values(x))).numpy()
+
+    def blame(self, x: Any) -> np.ndarray:
+        """How far a row's outlier score falls when each cell in turn is blanked: (rows, columns)."""
+        values = self.schema.values(x)
+        blanks = torch.eye(values.shape[1], dtype=torch.bool)
+        without = [self.scores(values.masked_fill(blank, math.nan)) for blank in blanks]
+        return (self.scores(values)[:, None] - torch.stack(without, 1)).numpy()
+
+    def impute_values(self, values: Tensor, coverage: float) -> Imputed:
+        if not isinstance(coverage, float) or not 0 < coverage < 1:
+            raise EBMError(f"coverage must lie between 0 and 1, not {coverage!r}.")
+        return self._imputed(values, coverage)
+
+    def impute(self, x: Any, coverage: float = 0.9) -> tuple[Any, Any, Any]:
+        """`x` with its gaps filled, and the lower and upper ends of each cell's interval."""
+        values = self.schema.values(x)
+        found = self.impute_values(values, coverage)
+        filled, lower, upper = (self.schema.written_into(x, each, values.isnan()) for each in found)
+        return filled, lower, upper

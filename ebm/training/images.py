@@ -1,0 +1,94 @@
+"""Images as a problem: less their mean, over one scale, and judged by how well they are denoised."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ebm.data.images import ImageSplits
+from ebm.errors import EBMError
+from ebm.images import ImageModel
+from ebm.losses.noise import NoiseLadder
+from ebm.losses.objective import Objective
+from ebm.samplers.flow import denoised
+from ebm.tensors import generator_for, normal_like
+from ebm.training.feeds import Feed, Pixels
+from ebm.training.problem import Judge, Verdict
+from ebm.training.recipe import Recipe
+from ebm.training.team import Team
+
+SURVEYED_VALUES, JUDGED_IMAGES, MOST_ORDINARY, MOST_CALIBRATING = 2**25, 1024, 3000, 1999
+CHUNK_VALUES = 2**17
+
+
+@dataclass
+class ImageProblem:
+    splits: ImageSplits
+    geometry: tuple[Tensor, float]
+    measure = "denoising_psnr"
+
+    @staticmethod
+    def survey(splits: ImageSplits, loss: Objective, kind: str, seed: int) -> tuple[Tensor, float]:
+        x = splits.take(splits.train[: SURVEYED_VALUES // math.prod(splits.shape)])
+        if not (scale := float((x - x.mean(0)).std())) > 1e-4:
+            raise EBMError("The training images are all alike, so there is no density to fit.")
+        return x.mean(0), scale
+
+    def _standardised(self, indices: Tensor) -> Tensor:
+        return (self.splits.take(indices) - self.geometry[0]) / self.geometry[1]
+
+    @property
+    def probe(self) -> Tensor:
+        return self._standardised(self.splits.train[:4])
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe.for_images(len(self.splits.train), self.splits.shape)
+
+    def fitted_loss(self, loss: Objective, batch_size: int) -> Objective:
+        return loss
+
+    def ladder(self, noise: NoiseLadder) -> NoiseLadder:
+        # No direction of the data is wider than √d, so the top level drowns them all.
+        top = 1.5 * math.sqrt(math.prod(self.splits.shape))
+        return noise.filled(sigma_min=0.02, sigma_max=top, knee=0.0, level_weight=0.0, focus=1.0)
+
+    def feed(self, like: Tensor, seed: int, team: Team) -> Feed:
+        return Pixels(self.splits, self.geometry[0].to(like), self.geometry[1])
+
+    def judge(self, sigmas: list[float], seed: int) -> Judge:
+        """Mean PSNR of fixed noisy validation images, spread over the middle of the ladder."""
+        val, values = self.splits.val, math.prod(self.splits.shape)
+        count = max(32, min(JUDGED_IMAGES, 2**20 // values))
+        x = self._standardised(val[torch.arange(count) % len(val)])
+        sigma = torch.logspace(-1, 1, count)
+        y = x + sigma.view(-1, 1, 1, 1) * normal_like(x, generator_for(seed, "validation"))
+
+        @torch.no_grad()
+        def verdict(net: nn.Module, near: float) -> Verdict:
+            like, size = next(net.parameters()), max(8, CHUNK_VALUES // values)
+            chunks = zip(y.split(size), sigma.split(size), strict=True)
+            clean = torch.cat([denoised(net, rows.to(like), each).cpu() for rows, each in chunks])
+            errors = ((clean - x) * self.geometry[1]).square().flatten(1).mean(1)
+            psnr = float(-10 * errors.log10().mean())
+            return Verdict(psnr if math.isfinite(psnr) else -math.inf, psnr, 0.0)
+
+        return verdict
+
+    def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> ImageModel:
+        assert ladder is not None
+        return ImageModel(net, *self.geometry, ladder.ends)
+
+    def finished(
+        self,
+        net: nn.Module,
+        sigma: float,
+        sigmas: list[float],
+        ladder: NoiseLadder | None,
+        seed: int,
+    ) -> ImageModel:
+        model, splits = self.model(net, sigma, ladder), self.splits
+        ordinary = torch.cat([splits.val, splits.train])[:MOST_ORDINARY]
+        model.calibrate(splits.take(ordinary), splits.take(splits.test[:MOST_CALIBRATING]))
+        return model

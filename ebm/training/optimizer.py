@@ -1,0 +1,80 @@
+"""One update from one flat gradient, with nothing that waits for the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from ebm.training.team import Team
+
+BETAS, LARGEST_GRADIENT = (0.9, 0.99), 1.0
+# Muon (Jordan et al. 2024), scaled so that its updates are as large as Adam's (Liu et al. 2025).
+NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, MUON_SIZE = (3.4445, -4.775, 2.0315), 5, 0.2
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """The matrix with its singular values all brought near 1."""
+    x, (a, b, c) = matrix / matrix.norm().clamp(min=1e-12), NEWTON_SCHULZ
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Optimizer:
+    """AdamW on clipped gradients, averaged over the team; Muon for a network's `kernels()`.
+
+    A gradient that is not finite counts as zero, so one bad batch costs one step. torch's own Muon
+    takes only matrices, and works in bfloat16 even where that is emulated.
+    """
+
+    def __init__(self, net: nn.Module, loss: nn.Module, weight_decay: float, team: Team) -> None:
+        named = [*net.named_parameters(), *loss.named_parameters()]
+        kernels: list[Tensor] = getattr(net, "kernels", list)()
+        rest = {p: name for name, p in named if p.requires_grad and p not in {*kernels}}
+        matrices = [p for p, name in rest.items() if p.ndim > 1 and "bias" not in name]
+        self.parameters = [*kernels, *matrices, *(p for p in rest if p not in {*matrices})]
+        self.kernels, self.weight_decay, self.team = kernels, weight_decay, team
+        end = len(kernels) + len(matrices)
+        self.groups = [(slice(len(kernels), end), weight_decay), (slice(end, None), 0.0)]
+        for parameter in self.parameters:  # the fused kernel needs its tensors laid out alike
+            parameter.data = parameter.data.contiguous()
+        like, self.sizes = self.parameters[0], [p.numel() for p in self.parameters]
+        self.gradient, self.mean, self.square = like.new_zeros(3, sum(self.sizes))
+        self.counts = like.new_zeros(len(self.sizes), dtype=torch.float32)
+        self.norm, self.skipped = like.new_zeros(()), like.new_zeros(())
+        self._views = [self._by_parameter(flat) for flat in (self.gradient, self.mean, self.square)]
+        self._counts = list(self.counts)
+
+    def _by_parameter(self, flat: Tensor) -> list[Tensor]:
+        return [v.view_as(p) for v, p in zip(flat.split(self.sizes), self.parameters, strict=True)]
+
+    def step(self, loss: Tensor, rate: float) -> None:
+        gradients, means, squares = self._views
+        found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        with torch.no_grad():
+            torch._foreach_copy_(gradients, found)
+            self.team.average(self.gradient)
+            torch.linalg.vector_norm(self.gradient, out=self.norm)
+            self.skipped += (self.norm * 0).nan_to_num_(nan=1.0)
+            self.gradient.div_(self.norm.clamp(min=LARGEST_GRADIENT)).nan_to_num_(nan=0.0)
+            for group, decay in self.groups:
+                adamw(
+                    self.parameters[group], gradients[group], means[group], squares[group], [],
+                    self._counts[group], fused=True, amsgrad=False, beta1=BETAS[0], beta2=BETAS[1],
+                    lr=rate, weight_decay=decay, eps=1e-8, maximize=False,
+                )  # fmt: skip
+            for kernel, gradient, mean in zip(self.kernels, gradients, means, strict=False):
+                ahead = gradient.lerp(mean.lerp_(gradient, 1 - BETAS[0]), BETAS[0]).flatten(1)
+                size = rate * MUON_SIZE * max(ahead.shape) ** 0.5
+                kernel.mul_(1 - rate * self.weight_decay)
+                kernel.sub_(orthogonalised(ahead).view_as(kernel), alpha=size)
+
+    def state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("mean", "square", "counts", "skipped")}
+
+    def restore(self, state: dict[str, Any] | None) -> None:
+        """Without a state, start afresh."""
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name]) if state else tensor.zero_()

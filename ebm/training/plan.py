@@ -1,0 +1,179 @@
+"""From what the user chose, and the data, to a module that is ready to train."""
+
+import copy
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ebm import catalog
+from ebm.data.images import ImageSplits
+from ebm.data.splits import Splits
+from ebm.derivatives import takes_sigma
+from ebm.errors import EBMError
+from ebm.losses.noise import FixedNoise, Noise, NoiseLadder, NoNoise
+from ebm.losses.objective import Objective
+from ebm.nets import MLP, Conv, make_network
+from ebm.nets.inspection import check_network
+from ebm.training import fit
+from ebm.training.acceleration import Path, choose_path
+from ebm.training.images import ImageProblem
+from ebm.training.module import EnergyModule, Schedule
+from ebm.training.problem import Problem
+from ebm.training.recipe import Optimization
+from ebm.training.tables import BinaryProblem, RealProblem
+from ebm.training.team import Team
+
+log = logging.getLogger(__name__)
+
+VALIDATIONS, MOST_STEPS_BETWEEN_VALIDATIONS = 16, 1000
+TRIAL_SIGMAS, TRIAL_STEPS = (0.4, 0.2, 0.1, 0.05, 0.025), 1000
+# For each kind of data: its problem, its default model and loss, and what to call it.
+KINDS: dict[str, tuple[Any, str, str, str]] = {
+    "real": (RealProblem, "mlp", "ssm", "a table with columns of more than two values"),
+    "binary": (BinaryProblem, "mlp", "ratio", "a table whose every column has two values"),
+    "images": (ImageProblem, "conv", "dsm", "images"),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Whatever is omitted follows from the data. A given network or loss is copied, never changed."""
+
+    model: Any = None  # a module, or a function that builds one
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    loss: Objective | None = None
+    noise: Noise | None = None
+    transform: str = "auto"
+    optimization: Optimization = field(default_factory=Optimization)
+    seed: int = 0
+    max_steps: int | None = None
+    val_check_interval: int | None = None
+    most_default_steps: float = math.inf
+    device: str = "cpu"  # its type
+    precision: Any = None
+    compile: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_steps", "val_check_interval"):
+            count = getattr(self, name)
+            if count is not None and not (isinstance(count, int) and count > 0):
+                raise EBMError(f"{name} must be a positive number of steps, not {count!r}.")
+
+
+def build(
+    splits: Splits | ImageSplits, plan: Plan, geometry: Any = None, team: Team | None = None
+) -> EnergyModule:
+    """`geometry` is a stored run's, from `checkpoint.geometry_from`."""
+    team, (kind, model_name, _, _) = team or Team(), KINDS[splits.kind]
+    model = catalog.named("model", model_name) if plan.model is None else plan.model
+    loss = _suitable_loss(plan.loss, splits.kind)
+    noise = _suitable_noise(plan.noise, loss, model, splits.kind)
+    if kind is not RealProblem and plan.transform not in ("auto", "none"):
+        raise EBMError(f"transform={plan.transform} does not apply to {KINDS[splits.kind][3]}.")
+    transform = plan.transform
+    if transform == "auto" and "bounded" not in loss.suits:
+        transform = getattr(model, "transform_kind", transform)
+    geometry = geometry or team.share(lambda: kind.survey(splits, loss, transform, plan.seed))
+    problem: Problem = kind(splits, geometry)
+    net, derivatives = _network(problem, model, plan, loss)
+    schedule = _schedule(problem, net, plan, loss)
+    loss = problem.fitted_loss(loss, schedule.batch_size)
+    if isinstance(noise, NoiseLadder) and not takes_sigma(net):
+        lacking = (
+            f"{type(net).__name__} takes no sigma, so it cannot learn a ladder of noise levels"
+        )
+        if kind is ImageProblem:
+            raise EBMError(f"{lacking}, which images need. Write forward(self, x, sigma).")
+        log.info("%s.", lacking)
+        noise = FixedNoise()
+    if isinstance(noise, NoiseLadder):
+        noise = problem.ladder(noise)
+    if isinstance(noise, FixedNoise) and noise.sigma is None:
+        noise = team.share(lambda: _best_fixed_noise(problem, net, loss, schedule))
+        log.info("Training at one sigma, %g, chosen on validation rows.", noise.sigma)
+    path = choose_path(net, loss, noise, schedule.steps, plan.device, plan.precision, plan.compile)
+    size = sum(parameter.numel() for parameter in net.parameters())
+    log.info(
+        "%s with %s: %d parameters, %d steps of %d rows; derivatives by %s, %s.",
+        *(type(net).__name__, type(loss).__name__, size, schedule.steps, schedule.batch_size),
+        *(derivatives, path),
+    )
+    return EnergyModule(problem, net, loss, noise, schedule, path, team)
+
+
+def _suitable_loss(loss: Objective | None, kind: str) -> Objective:
+    _, _, default, described = KINDS[kind]
+    if loss is None:
+        return catalog.named("loss", default)()
+    if not isinstance(loss, Objective):
+        raise EBMError(f"The loss must be an object from ebm.losses, not {type(loss).__name__}.")
+    if kind not in loss.suits and not (kind == "real" and "bounded" in loss.suits):
+        name = catalog.name_of("loss", loss) or type(loss).__name__
+        raise EBMError(f"loss={name} does not suit {described}; use loss={default}.")
+    return copy.deepcopy(loss)
+
+
+def _suitable_noise(noise: Noise | None, loss: Objective, model: Any, kind: str) -> Noise:
+    if noise is None:
+        wanted = loss.takes_noise and getattr(model, "takes_noise", True)
+        return NoiseLadder() if wanted or kind == "images" else NoNoise()
+    if not loss.takes_noise and not isinstance(noise, NoNoise):
+        raise EBMError(f"{type(loss).__name__} trains on the rows as they are; use noise=none.")
+    if kind == "images" and not isinstance(noise, NoiseLadder):
+        raise EBMError("Images are sampled and scored down a ladder of noise; use noise=ladder.")
+    return noise
+
+
+def _network(problem: Problem, model: Any, plan: Plan, loss: Objective) -> tuple[nn.Module, str]:
+    recipe = problem.recipe
+    arguments = {**(recipe.mlp if model is MLP else {}), **plan.arguments}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(plan.seed)
+        if isinstance(model, nn.Module):
+            net = copy.deepcopy(model)
+        else:
+            net = make_network(model, problem.probe.shape[1:], arguments)
+        probe = problem.probe.to(next(net.parameters(), problem.probe))
+        return net, check_network(net, probe, loss.needs_curvature)
+
+
+def _schedule(problem: Problem, net: nn.Module, plan: Plan, loss: Objective) -> Schedule:
+    recipe, wanted = problem.recipe, plan.optimization
+    members = net.members if isinstance(net, MLP) else 1
+    batch_size = wanted.batch_size or recipe.member_batch * members
+    # A convolution's curvature costs a sweep for every direction, and so for every pixel.
+    cost = problem.probe[0].numel() / 4 if isinstance(net, Conv) and loss.takes_axes else 1
+    steps = plan.max_steps or math.ceil(min(recipe.steps / cost, plan.most_default_steps))
+    interval = plan.val_check_interval or max(25, math.ceil(steps / VALIDATIONS))
+    return Schedule(
+        steps,
+        math.ceil(batch_size / (2 * members)) * 2 * members,  # whole ±z pairs for every member
+        wanted.lr,
+        recipe.weight_decay if wanted.weight_decay is None else wanted.weight_decay,
+        min(interval, MOST_STEPS_BETWEEN_VALIDATIONS),
+        plan.seed,
+    )
+
+
+def _best_fixed_noise(
+    problem: Any, net: nn.Module, loss: Objective, schedule: Schedule
+) -> FixedNoise:
+    """Short trials, from much noise to little, until validation likelihood stops improving."""
+    steps = min(TRIAL_STEPS, math.ceil(schedule.steps / 2))
+    short = replace(schedule, steps=steps, steps_between_validations=steps)
+    spread = float(problem.wall.scale.mean())
+    best, best_merit = FixedNoise(), -math.inf
+    for sigma in TRIAL_SIGMAS:
+        noise = FixedNoise(round(sigma * spread, 2 - math.floor(math.log10(sigma * spread))))
+        trial = EnergyModule(problem, copy.deepcopy(net), loss, noise, short, Path(), Team())
+        fit.run(trial, accelerator="cpu")
+        assert trial.latest is not None
+        if best.sigma is not None and trial.latest.merit <= best_merit:
+            break
+        best, best_merit = noise, trial.latest.merit
+    return best

@@ -1,0 +1,236 @@
+"""Tables as problems: real columns behind a transform, and binary ones as they are."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ebm.baselines.bernoulli import BernoulliMixture, Bits
+from ebm.baselines.mixture import Mixture
+from ebm.baselines.rough import rough_fit
+from ebm.binary import BinaryDensity
+from ebm.data.splits import Splits
+from ebm.density import Density
+from ebm.errors import EBMError
+from ebm.inference.gaps import fill_once
+from ebm.inference.latent import Latent
+from ebm.losses import NoiseLadder, NonNegativeScoreMatching, RatioMatching
+from ebm.losses.objective import Objective
+from ebm.nets.level import Level, Wall
+from ebm.samplers import MALA, InformedFlip
+from ebm.samplers.proposal import Proposal
+from ebm.tensors import generator_for, in_chunks, uniform_like
+from ebm.training.feeds import Feed, Pooled, Resident
+from ebm.training.recipe import MOST_FLIPS, Recipe, noise_floor
+from ebm.training.team import Team
+from ebm.training.validation import DRAWS, FINAL_DRAWS, Validator
+from ebm.transforms.support import Support
+from ebm.transforms.transform import Transform
+
+CANDIDATES = ("whiten", "warp", "fine")
+CHUNK_ROWS, MOST_GUIDE_ROWS = 2**16, 20_000
+
+
+class _Table:
+    splits: Splits
+    measure = "log_likelihood"
+
+    def network_rows(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _coordinates(self, values: Tensor, generator: torch.Generator) -> Tensor:
+        """Dequantised, with a draw from the guide in each gap."""
+        raise NotImplementedError
+
+    @cached_property
+    def rows(self) -> Tensor:
+        return self.network_rows(self.splits.train.x)
+
+    @property
+    def probe(self) -> Tensor:
+        return self.rows[:8]
+
+    def feed(self, like: Tensor, seed: int, team: Team) -> Feed:
+        pools = self.splits.pools
+        if pools is None:
+            return Resident(self.rows.to(like), self.splits.train.weights)
+
+        def load(number: int) -> Tensor:
+            generator = generator_for(seed, f"pool {number} of rank {team.rank}")
+            return in_chunks(
+                lambda values: self.network_rows(self._coordinates(values, generator)),
+                pools.values(number, seed, team.rank, team.size),
+                CHUNK_ROWS,
+            ).to(like)
+
+        return Pooled(load, pools.size)
+
+    def ladder(self, noise: NoiseLadder) -> NoiseLadder:
+        return noise
+
+    def _calibrated(self, model: Any) -> Any:
+        splits = self.splits
+        if len(splits.test):
+            model.calibrate(torch.cat([splits.val.values, splits.train.values]), splits.test.values)
+        return model
+
+
+@dataclass
+class RealProblem(_Table):
+    splits: Splits
+    geometry: tuple[Transform, Mixture]  # the mixture roughly fits the transformed rows
+
+    @staticmethod
+    def survey(splits: Splits, loss: Objective, kind: str, seed: int) -> tuple[Transform, Mixture]:
+        """Kind "auto" is the transform behind which a mixture fits validation rows best."""
+        rows, weights = (splits.train.x, splits.val.x), (splits.train.weights, splits.val.weights)
+        if not isinstance(loss, NonNegativeScoreMatching):
+            return rough_fit(*rows, CANDIDATES if kind == "auto" else (kind,), seed, *weights)
+        if kind not in ("auto", "none"):
+            raise EBMError(f"transform={kind} would move the edge that loss=nonnegative relies on.")
+        support = _support(splits, loss, scaled=kind == "auto")
+        train, val = (support.forward(x)[0] for x in rows)
+        transform, guide = rough_fit(train, val, ("whiten",), seed, *weights)
+        return replace(transform, support=support), guide
+
+    @property
+    def transform(self) -> Transform:
+        return self.geometry[0]
+
+    @property
+    def guide(self) -> Mixture:
+        return self.geometry[1]
+
+    @cached_property
+    def wall(self) -> Wall:
+        support = self.transform.support
+        return Wall.around(self.transform.forward(self.splits.train.x)[0] if support else self.rows)
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe.for_table(*self.rows.shape)
+
+    def network_rows(self, x: Tensor) -> Tensor:
+        support = self.transform.support
+        return (x / support.scale if support else self.transform.forward(x)[0]).float()
+
+    def _coordinates(self, values: Tensor, generator: torch.Generator) -> Tensor:
+        schema, transform = self.splits.schema, self.transform
+        x = schema.encode(values, uniform_like(values[:, schema.modelled], generator) - 0.5)
+        if (gappy := x.isnan().any(1)).any():
+            guide = self.guide.mapped(transform.inverse_matrix, torch.zeros(()))
+            w = fill_once(guide, transform.columnwise(x[gappy])[0], generator)
+            x[gappy] = transform.columnwise_inverse(w)
+        return x
+
+    def fitted_loss(self, loss: Objective, batch_size: int) -> Objective:
+        if support := self.transform.support:
+            loss.low, loss.high = (
+                (support.low / support.scale).float(),
+                (support.high / support.scale).float(),
+            )
+        loss.prepare(self.guide, batch_size)
+        return loss
+
+    def ladder(self, noise: NoiseLadder) -> NoiseLadder:
+        floor = noise_floor(self.guide)
+        return noise.filled(sigma_min=floor, sigma_max=5.0, knee=0.5, level_weight=5.0, focus=0.0)
+
+    def level(self, net: nn.Module, sigma: float) -> Level:
+        return Level(net, sigma, self.transform.kind != "none", self.wall, self.transform.chart)
+
+    def judge(self, sigmas: list[float], seed: int, draws: int = DRAWS) -> Validator:
+        proposal = Proposal(self.guide)
+        return Validator(
+            self.splits, self.transform, self.level, proposal, MALA(), sigmas, draws, seed
+        )
+
+    def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> Density:
+        top = ladder.sigma_max if ladder else None
+        latent = Latent(self.transform, self.level(net, sigma), self.guide, top)
+        return Density(self.splits.schema, latent, len(self.rows))
+
+    def finished(
+        self,
+        net: nn.Module,
+        sigma: float,
+        sigmas: list[float],
+        ladder: NoiseLadder | None,
+        seed: int,
+    ) -> Density:
+        if len(sigmas) > 1:
+            sigma = self.judge(sigmas, seed, FINAL_DRAWS)(net, sigma).sigma
+        return self._calibrated(self.model(net, sigma, ladder))
+
+
+def _support(splits: Splits, loss: NonNegativeScoreMatching, scaled: bool) -> Support:
+    """The loss's edges, moved out to the far side of a rounded or heaped value's cell."""
+    schema, x = splits.schema, splits.train.x
+    if not {loss.low.numel(), loss.high.numel()} <= {1, x.shape[1]}:
+        raise EBMError(f"loss.low and loss.high need one number, or {x.shape[1]}: one a column.")
+    low, high = (edge.flatten().double().expand(x.shape[1]) for edge in (loss.low, loss.high))
+    cells = torch.cat([rows.values for rows in (splits.train, splits.val, splits.test)])
+    edges = []
+    for column, seen, a, b in zip(schema.axes, cells[:, schema.modelled].T, low, high, strict=True):
+        if column.levels:  # its values are codes
+            a, b = a * 0, b * 0 + (len(column.levels) - 1) if b.isfinite() else b
+        elif len(outside := seen[(seen < a) | (seen > b)]):
+            raise EBMError(
+                f"loss=nonnegative does not suit column {column.name!r}, which holds "
+                f"{outside[0]:g}, outside loss.low={a:g} to loss.high={b:g}; use loss=ssm."
+            )
+        edges.append(torch.stack([column.encode(a, -0.5), column.encode(b, 0.5)]))
+    low, high = torch.stack(edges, 1)
+    scale = (x - low).square().mean(0).sqrt() if scaled else torch.ones_like(low)
+    return Support(low, high, scale)
+
+
+@dataclass
+class BinaryProblem(_Table):
+    splits: Splits
+    geometry: Bits
+
+    @staticmethod
+    def survey(splits: Splits, loss: Objective, kind: str, seed: int) -> Bits:
+        guide = BernoulliMixture(smoothing=1.0, max_components=100, random_state=seed)
+        return guide.fit(splits.train.x[:MOST_GUIDE_ROWS], splits.val.x).bits_
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe.for_bits(*self.rows.shape)
+
+    def network_rows(self, x: Tensor) -> Tensor:
+        return x.float()
+
+    def _coordinates(self, values: Tensor, generator: torch.Generator) -> Tensor:
+        return self.geometry.filled(self.splits.schema.encode(values), generator)
+
+    def fitted_loss(self, loss: Objective, batch_size: int) -> Objective:
+        if isinstance(loss, RatioMatching):
+            loss.flips = loss.flips or MOST_FLIPS
+        return loss
+
+    def level(self, net: nn.Module, sigma: float) -> Level:
+        d = self.geometry.dim
+        return Level(net, 0.0, False, Wall(torch.zeros(d), torch.ones(d), math.sqrt(d) + 1))
+
+    def judge(self, sigmas: list[float], seed: int) -> Validator:
+        same = Transform.fit(self.splits.train.x, "none")
+        parts = self.level, self.geometry, InformedFlip(), sigmas, FINAL_DRAWS, seed
+        return Validator(self.splits, same, *parts)
+
+    def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> BinaryDensity:
+        return BinaryDensity(self.splits.schema, self.level(net, 0), self.geometry, len(self.rows))
+
+    def finished(
+        self,
+        net: nn.Module,
+        sigma: float,
+        sigmas: list[float],
+        ladder: NoiseLadder | None,
+        seed: int,
+    ) -> BinaryDensity:
+        return self._calibrated(self.model(net, sigma, ladder))

@@ -1,0 +1,55 @@
+"""Densities on a half-line or a box, reached from coordinates that have no edge."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+NEAREST = 1e-12  # a value on an edge is taken to lie this far inside it
+FARTHEST = 25.0  # and one on a half-line to lie within e²⁵ scales of its edge
+
+
+@dataclass(frozen=True)
+class Support:
+    """t = log(x − low) on a half-line, and log((x − low) / (high − x)) in a box.
+
+    Chains and importance draws move in t, so they cannot leave the support. The network itself
+    sees x / `scale`, whose edges are where the data's are.
+    """
+
+    low: Tensor
+    high: Tensor  # infinite on a half-line
+    scale: Tensor
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """t, and log dt/dx, which is −∞ outside the support."""
+        above, below = ((gap / self.scale).clamp(NEAREST) for gap in (x - self.low, self.high - x))
+        t = above.log() - below.log().masked_fill(self.high.isinf(), 0)
+        log_slope = (1 / above + 1 / below).log() - self.scale.log()
+        return t, log_slope.masked_fill((x < self.low) | (x > self.high), -torch.inf)
+
+    def inverse(self, t: Tensor) -> Tensor:
+        return self.unfolded(t)[0]
+
+    def unfolded(self, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """x, log dx/dt, and the slope of the latter."""
+        boxed, share = self.high.isfinite(), t.sigmoid()
+        log_span = torch.where(boxed, self.high - self.low, self.scale).log()
+        log_gap = log_span + torch.where(boxed, -(-t).logaddexp(t * 0), t.clamp(max=FARTHEST))
+        log_slope = log_gap - boxed * t.logaddexp(t * 0)
+        return self.low + log_gap.exp(), log_slope, 1 - 2 * share * boxed
+
+
+@dataclass(frozen=True)
+class Chart:
+    """From a sampler's coordinates to the network's: t = y @ matrix + shift, then the support."""
+
+    support: Support
+    matrix: Tensor
+    shift: Tensor
+
+    def __call__(self, y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The network's rows, log det ∂x/∂t, and the derivatives of both by t."""
+        x, log_slope, bend = self.support.unfolded(y.double() @ self.matrix + self.shift)
+        scale = self.support.scale
+        return x / scale, log_slope.sum(1), log_slope.exp() / scale, bend

@@ -1,0 +1,24 @@
+"""Run under torchrun: train briefly with every loss, and save what each rank ends with."""
+
+import sys
+
+import torch
+from helpers import splits_of
+
+from ebm import catalog
+from ebm.training import fit
+from ebm.training.plan import Plan, build
+from ebm.training.team import Team
+
+OPTIONS = {"strategy": "ddp", "accelerator": "cpu"}
+
+if __name__ == "__main__":
+    team, found = Team.join(fit.make_trainer(**OPTIONS)), {}
+    x = torch.rand(300, 2, generator=torch.Generator().manual_seed(0))
+    for name, loss in catalog.classes("loss").items():
+        splits = splits_of(x.round() if "binary" in loss.suits else x)
+        transform = "whiten" if "real" in loss.suits else "auto"
+        module = build(splits, Plan(loss=loss(), transform=transform, max_steps=12), team=team)
+        fit.run(module, **OPTIONS)
+        found[name] = [p.detach() for p in module.parameters()], module.terms["score"].item()
+    torch.save(found, f"{sys.argv[1]}/{team.rank}.pt")
