@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test
+.PHONY: train test tutorial
 
 train: .venv/.installed
 	$(BIN)/python scripts/train.py model=mlp loss=ssm
@@ -11,6 +11,9 @@ test: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+tutorial: .venv/.installed
+	$(BIN)/python tests/test_tutorial.py
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

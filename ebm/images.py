@@ -63,9 +63,10 @@ class ImageModel:
         values = CHUNK_VALUES.get(like.device.type, ACCELERATOR_CHUNK_VALUES)
         if not len(x):
             raise EBMError("There are no images to work on.")
-        columns = ((x - self.mean) / self.scale, *more)
+        columns = (x, *more)
         chunks = zip(*(each.split(max(8, values // x[0].numel())) for each in columns), strict=True)
-        return torch.cat([work(*(each.to(like) for each in chunk)).cpu() for chunk in chunks])
+        inputs = (((rows - self.mean) / self.scale, *rest) for rows, *rest in chunks)
+        return torch.cat([work(*(each.to(like) for each in chunk)).cpu() for chunk in inputs])
 
     def _shown(self, y: Tensor) -> np.ndarray:
         if not y.isfinite().all():
@@ -115,8 +116,10 @@ class ImageModel:
             # Seeded by the image, so that its result is its own and errors average out over many.
             streams = [generator_for(zlib.crc32(each.numpy().tobytes())) for each in y.cpu()]
 
-            def probe() -> Tensor:
-                return torch.stack([normal_like(self.mean, each).sign() for each in streams])
+            def probe(rows: Tensor) -> Tensor:
+                return torch.stack(
+                    [normal_like(self.mean, streams[i]).sign() for i in rows.tolist()]
+                )
 
             return flow_log_density(self.net, y, self.ends, probe, steps)
 

@@ -8,12 +8,11 @@ from helpers import splits_of
 from ebm import catalog
 from ebm.training import fit
 from ebm.training.plan import Plan, build
-from ebm.training.team import Team
 
 OPTIONS = {"strategy": "ddp", "accelerator": "cpu"}
 
 if __name__ == "__main__":
-    team, found = Team.join(fit.make_trainer(**OPTIONS)), {}
+    team, found = fit.join_team(fit.make_trainer(**OPTIONS)), {}
     x = torch.rand(300, 2, generator=torch.Generator().manual_seed(0))
     for name, loss in catalog.classes("loss").items():
         splits = splits_of(x.round() if "binary" in loss.suits else x)

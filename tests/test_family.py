@@ -26,7 +26,7 @@ from ebm.losses import (
 )
 from ebm.nets import MLP, Gaussian
 from ebm.normalizer import binary
-from ebm.samplers import Gibbs, GibbsFlip, InformedFlip, run_chains
+from ebm.samplers import Gibbs, GibbsFlip, InformedFlip, WithPairs, run_chains
 from ebm.tensors import generator_for
 
 PRECISION = torch.tensor([[2.0, -1.2], [-1.2, 1.5]])
@@ -208,7 +208,7 @@ def total_variation(x, energy):
     return float((counts / counts.sum() - (-energy(all_rows(4))).softmax(0)).abs().sum() / 2)
 
 
-@pytest.mark.parametrize("kernel", [GibbsFlip(), InformedFlip()])
+@pytest.mark.parametrize("kernel", [GibbsFlip(), InformedFlip(), WithPairs()])
 def test_bit_samplers_leave_the_distribution_unchanged(kernel):
     energy = Ising(2 * COUPLINGS).requires_grad_(False)
     draws = run_chains(energy, torch.zeros(1000, 4), kernel, 60, 40, seed=0, thin=2).draws

@@ -59,7 +59,10 @@ def test_a_signal_saves_its_step_and_the_run_resumes_exactly(
     tmp_path, monkeypatch, number, settings
 ):
     monkeypatch.setattr("ebm.evaluation.critic.MOST_STEPS", 1)
-    settings, before = (*settings, "trainer.max_steps=40"), signal.getsignal(number)
+    settings, before = (
+        (*settings, "trainer.max_steps=40", "trainer.accelerator=cpu"),
+        signal.getsignal(number),
+    )
     command("train", *settings, f"out={tmp_path / 'whole'}")
     with monkeypatch.context() as patch:
         signal_at(patch, 32, number)
@@ -159,7 +162,8 @@ def test_two_processes_resume_after_one_is_killed(tmp_path):
     assert_same_weights(tmp_path / "whole", last.parent)
     first, second = torch.load(last)["progress"]["losses"]
     assert not torch.equal(first["chains"], second["chains"])
-    assert len(list((tmp_path / "whole").glob("events*"))) == 1
+    writers = {path.name.split(".")[-2] for path in (tmp_path / "whole").glob("events*")}
+    assert len(writers) == 1  # the process id
 
 
 def test_ranks_hold_identical_weights_under_every_loss(tmp_path):

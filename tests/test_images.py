@@ -53,6 +53,17 @@ def test_the_flow_gives_a_known_likelihood(exact):
     np.testing.assert_allclose(exact.log_prob(x), truth.log_prob(x).sum((1, 2, 3)), atol=0.03)
 
 
+def test_a_row_that_the_flow_loses_still_gets_a_density():
+    class Explosive(Exact):
+        def forward(self, y, sigma):
+            return super().forward(y, sigma) + (y.abs() - 3).relu().pow(4).sum((1, 2, 3)) / sigma**4
+
+    x, parts = torch.tensor([0.1, 3.9]).view(2, 1, 1).expand(2, 2, 2), (torch.zeros(1, 2, 2), 1.0)
+    found = ebm.ImageModel(Explosive(), *parts, (0.01, 0.1)).log_prob(x)
+    expected = 4 * torch.distributions.Normal(0, 1).log_prob(torch.tensor(3.9)) + math.log(1e-9)
+    assert found[0] > -5 and found[1] == pytest.approx(expected.item())
+
+
 @pytest.mark.parametrize("sigma", [1e-4, 0.05])
 def test_denoising_is_the_posterior_mean(exact, sigma):
     y, variance = 0.5 + 0.05 * torch.randn(9, 1, 2, 2), (0.05 * STD) ** 2

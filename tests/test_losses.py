@@ -74,8 +74,9 @@ def test_the_true_ladder_is_a_stationary_point(name):
     assert torch.stack([gradient(Blurred(4.0, 2.0)) for _ in range(20)]).mean(0)[1] > 1
 
 
-def test_the_sweeps_can_be_traced_by_the_compiler():
-    net, x = scrambled(MLP(3, 8, 2)), torch.randn(16, 3)
+@pytest.mark.parametrize("width", [8, 256])
+def test_the_sweeps_can_be_traced_by_the_compiler(width):
+    net, x = scrambled(MLP(3, width, 2), 1 / width), torch.randn(256, 3)
     losses = (ExactScoreMatching(), torch.compile(ExactScoreMatching(), backend="aot_eager"))
     eager, traced = (torch.autograd.grad(each(net, x), list(net.parameters())) for each in losses)
     torch.testing.assert_close(traced, eager, rtol=1e-4, atol=1e-4)

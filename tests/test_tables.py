@@ -97,7 +97,7 @@ def test_a_sum_of_other_columns_is_computed_rather_than_modelled():
         (np.ones((30, 2)), "No column varies"),
         (np.eye(3), "at least 5 rows"),
         (np.r_[np.arange(30.0), np.inf][:, None], "infinite"),
-        (np.ones((10, 1001)), "the limit is 1000"),
+        (np.arange(10 * 1001).reshape(10, 1001), "the limit is 1000"),
     ],
 )
 def test_tables_that_cannot_be_modelled(x, message):

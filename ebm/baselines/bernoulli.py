@@ -30,9 +30,16 @@ class Bits:
     def dim(self) -> int:
         return self.logits.shape[1]
 
+    def to(self, device: torch.device) -> "Bits":
+        return Bits(self.log_weights.to(device), self.logits.to(device))
+
     def log_joint(self, x: Tensor) -> Tensor:
         x, log_zero = x.float(), logsigmoid(-self.logits)
-        base = x.isfinite().float() @ log_zero.T if x.isnan().any() else log_zero.sum(1)
+        base = (
+            log_zero.sum(1)
+            if x.is_cpu and not x.isnan().any()
+            else x.isfinite().float() @ log_zero.T
+        )
         return torch.addmm(base + self.log_weights, x.nan_to_num(), self.logits.T)
 
     def log_prob(self, x: Tensor) -> Tensor:

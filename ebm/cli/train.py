@@ -47,13 +47,12 @@ def _run(settings: Settings, held: ExitStack) -> None:
 
     # Lightning takes seconds to import, so mistakes in the settings or the file come first.
     from ebm.training import fit, plan
-    from ebm.training.team import Team
 
     options = {key: value for key, value in config["trainer"].items() if value is not None}
     own = {key: options.pop(key, None) for key in ("max_steps", "val_check_interval", "precision")}
     every = options.pop("log_every_n_steps", 50)
     trainer = fit.make_trainer(log_every_n_steps=every, **options)
-    team, device = Team.join(trainer), trainer.strategy.root_device
+    team, device = fit.join_team(trainer), trainer.strategy.root_device
     if not team.leads:
         logging.getLogger("ebm").setLevel(logging.ERROR)
     log.info("%s", splits.summary())

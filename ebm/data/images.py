@@ -1,6 +1,7 @@
 """Sets of images, split: the public ones, and a user's folder."""
 
 import contextlib
+import gzip
 import hashlib
 import http.client
 import io
@@ -19,6 +20,7 @@ from torch import Tensor
 from ebm.data.pictures import UnreadableImage, list_images, open_image, to_pixels
 from ebm.data.splits import calibration_rows, deal, held_out_rows
 from ebm.errors import EBMError
+from ebm.files import replacing
 from ebm.tensors import generator_for
 
 PUBLIC = ("MNIST", "FashionMNIST", "CIFAR10")
@@ -83,13 +85,18 @@ def public(name: str, root: str = "data", seed: int = 0) -> ImageSplits:
     if name not in PUBLIC:
         raise EBMError(f"Unknown image set {name!r}; choose from {', '.join(PUBLIC)}.")
     try:
+        # torchvision would download again over archives whose checksums are not its own.
+        for archive in Path(root, name, "raw").expanduser().glob("*-ubyte.gz"):
+            if not archive.with_suffix("").exists():
+                with replacing(archive.with_suffix("")) as draft:
+                    draft.write_bytes(gzip.decompress(archive.read_bytes()))
         with contextlib.redirect_stdout(io.StringIO()):
             parts = [getattr(datasets, name)(root, train, download=True) for train in (True, False)]
     except (RuntimeError, OSError, EOFError, ValueError, http.client.HTTPException) as error:
         inside = "cifar-10-batches-py" if name == "CIFAR10" else f"{name}/raw"
         raise EBMError(
             f"{name} is not under data.root={root}, or is damaged, and downloading it failed "
-            f"({' '.join(str(error).split())[:200]}). Put its files, unpacked, in {Path(root, inside)}."
+            f"({' '.join(str(error).split())[:200]}). Put its files in {Path(root, inside)}."
         ) from error
     pixels = np.concatenate([np.asarray(part.data) for part in parts])
     pixels = pixels[:, None] if pixels.ndim == 3 else pixels.transpose(0, 3, 1, 2)

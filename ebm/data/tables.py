@@ -48,8 +48,6 @@ def table(
     how = Format(**form)
     large = LargeTable.at(path, how)
     raw = without_total(whole := large.subsample(seed) if large else read_table(path, how))
-    if raw.shape[1] - len(exclude) > MOST_COLUMNS:
-        raise EBMError(f"The table has {raw.shape[1]} columns; the limit is {MOST_COLUMNS}.")
 
     def named(wanted: Sequence[str]) -> list[str]:
         return [raw.columns[j] for j in find_columns(list(map(str, wanted)), list(raw.columns))]
@@ -62,7 +60,8 @@ def table(
         left_out[group] = "the group column"
         codes = torch.tensor(_group_labels(raw, group, how).factorize()[0])
         groups = torch.where(codes < 0, -1 - torch.arange(len(raw)), codes)  # no label: on its own
-    frame, unusable = interpret(raw.drop(columns=list(left_out)), how, kinds)
+    _check_width(wanted := raw.drop(columns=list(left_out)))
+    frame, unusable = interpret(wanted, how, kinds)
 
     def reader(file: str | None) -> Any:
         if file is None:
@@ -117,8 +116,7 @@ def split_frame(
     """
     if not frame.shape[1]:
         raise EBMError("No column can be modelled: all are empty, identifiers, dates or free text.")
-    if frame.shape[1] > MOST_COLUMNS:
-        raise EBMError(f"The table has {frame.shape[1]} columns; the limit is {MOST_COLUMNS}.")
+    _check_width(frame)
     weights = torch.ones(len(frame), dtype=torch.float64) if weights is None else weights
     usable = frame.notna().any(axis=1).to_numpy() & (weights > 0).numpy()
     frame, weights, n = frame[usable], weights[usable], int(usable.sum())
@@ -141,11 +139,6 @@ def split_frame(
     ]
     parts = deal(labels, sizes, generator)
     schema, left_out = _describe(frame.iloc[parts[0].numpy()], kinds or {})
-    if not schema.is_binary and len(schema.axes) > MOST_REAL_COLUMNS:
-        raise EBMError(
-            f"The table has {len(schema.axes)} columns; unless all are binary, the limit is "
-            f"{MOST_REAL_COLUMNS}."
-        )
     values = [schema.values(frame.iloc[part.numpy()]) for part in parts]
     shares = [weights[part] / weights.mean() for part in parts]
     for i, given in ((1, val), (2, test)):
@@ -159,6 +152,16 @@ def split_frame(
         x = fill_gaps(x[0], x[1:], generator)
     rows, held = map(Rows, values, x, shares), frame.index[torch.cat(parts[1:]).numpy()]
     return Splits(schema, next(rows), next(rows), next(rows), None, left_out, notes, held_out=held)
+
+
+def _check_width(frame: pd.DataFrame) -> None:
+    count = frame.shape[1]
+    # Three spellings, since an empty cell of a text file may not have been recognised yet.
+    if count > MOST_COLUMNS or (count > MOST_REAL_COLUMNS and frame[:200].nunique().max() > 3):
+        raise EBMError(
+            f"The table has {count} columns; the limit is {MOST_REAL_COLUMNS}, or {MOST_COLUMNS} "
+            "if all are binary."
+        )
 
 
 def _describe(train: pd.DataFrame, kinds: Mapping[str, str]) -> tuple[Schema, dict[str, str]]:

@@ -10,9 +10,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
-from openpyxl import Workbook
-from openpyxl.cell import WriteOnlyCell
-from openpyxl.utils.exceptions import IllegalCharacterError
 from pandas.api.types import is_numeric_dtype, is_scalar
 
 from ebm.errors import EBMError
@@ -64,6 +61,10 @@ def _parquet(path: Path, frames: Iterable[pd.DataFrame]) -> None:
 
 
 def _workbook(path: Path, frames: Iterable[pd.DataFrame]) -> None:
+    from openpyxl import Workbook  # slow to import, and seldom wanted
+    from openpyxl.cell import WriteOnlyCell
+    from openpyxl.utils.exceptions import IllegalCharacterError
+
     book, written = Workbook(write_only=True), 0
     sheet = book.create_sheet()
 

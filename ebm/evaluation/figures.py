@@ -194,6 +194,23 @@ def frequencies(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
     return figure
 
 
+def curves(
+    x: Any, panels: Mapping[str, Mapping[str, Any]], xlabel: str, ylabel: str = "", rows: Any = None
+) -> Figure:
+    """Named curves over x in titled panels. One called "truth" is dashed; `rows` become a rug."""
+    figure, axes = _panels(len(panels), 3, 3.7 if len(panels) > 1 else 6, 3)
+    for panel, (title, lines) in zip(axes, panels.items(), strict=True):
+        panel.set_prop_cycle(color=[COLOURS[name] for name in ("ebm", "gmm", "kde", "histogram")])
+        for name, y in lines.items():
+            style = _style(name) if name == "truth" else {"label": name}
+            panel.plot(x, y, marker="o" if len(x) < 20 else None, **style)
+        if rows is not None:
+            panel.plot(rows, 0 * rows, "|", color=DATA_COLOUR)
+        panel.set(title=title, xlabel=xlabel, ylabel=ylabel)
+        panel.legend(fontsize=8)
+    return figure
+
+
 def learning_curve(
     history: Sequence[Sequence[float]],
     baselines: Mapping[str, float],

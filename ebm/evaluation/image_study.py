@@ -125,7 +125,8 @@ class ImageStudy:
         y = ((x[:CHECKED_LIKELIHOODS] - model.mean) / model.scale).to(next(model.net.parameters()))
         probe = normal_like(y, generator_for(self.seed)).sign()
         coarse, fine = (
-            flow_log_density(model.net, y, model.ends, lambda: probe, n) for n in (STEPS, 2 * STEPS)
+            flow_log_density(model.net, y, model.ends, probe.__getitem__, n)
+            for n in (STEPS, 3 * STEPS)
         )
         errors = {name: standard_error(each) for name, each in nats.items()}
         solver = abs(float((coarse - fine).mean()))

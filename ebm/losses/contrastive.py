@@ -41,6 +41,7 @@ class NoiseContrastive(Objective):
 
     suits = ("real",)
     takes_noise = needs_curvature = False
+    samples = True
 
     def __init__(
         self, generator: str = "logistic", ratio: int = 2, noise: Mixture | None = None

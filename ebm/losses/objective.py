@@ -32,6 +32,7 @@ class Objective(nn.Module):
     takes_noise = True
     needs_curvature = True
     paired = False  # whether noise should come in ±z pairs
+    samples = False  # whether it draws from a model or a mixture, by a generator of its own
     takes_axes = False  # whether it needs the curvature along every axis
 
     def prepare(self, guide: Mixture, batch_size: int) -> None:

@@ -27,6 +27,7 @@ class ContrastiveDivergence(Objective):
 
     suits = ("real",)
     takes_noise = needs_curvature = False
+    samples = True
     chains: Tensor
     step_size: Tensor
 

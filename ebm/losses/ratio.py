@@ -2,10 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
+from ebm.baselines.bernoulli import Bits
 from ebm.derivatives import Energy, axes, energy
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective
+from ebm.tensors import generator_for
+
+DRAWS_A_ROW = 8
 
 
 class RatioMatching(Objective):
@@ -13,16 +18,24 @@ class RatioMatching(Objective):
 
     All the flips go through the network in one batch. Given `flips`, each row gets only that many,
     evenly spaced from a random start, which is unbiased for the same value.
+
+    Flips cannot compare rows that are many bits apart, such as two categories of a one-hot code. So
+    training sets `guide`, a mixture q, and adds `contrast` times the ranking form of NCE (Ma and
+    Collins 2018): the mean of softplus(log Σ w(draws of q) − log w(x)), where w = exp(−E) / q.
     """
 
     suits = ("binary",)
     takes_noise = needs_curvature = False
+    samples = True
 
-    def __init__(self, flips: int | None = None) -> None:
+    def __init__(self, flips: int | None = None, contrast: float = 1.0) -> None:
         super().__init__()
         if flips is not None and not (isinstance(flips, int) and flips > 0):
             raise EBMError(f"flips must be a positive integer, not {flips!r}.")
-        self.flips = flips
+        if not contrast >= 0:
+            raise EBMError(f"contrast must not be negative, as {contrast!r} is.")
+        self.flips, self.contrast = flips, contrast
+        self.guide: Bits | None = None
 
     def forward(self, net: Energy, x: Tensor) -> Tensor:
         d = x[0].numel()
@@ -35,4 +48,10 @@ class RatioMatching(Objective):
             masks = x.new_zeros(count, len(x), d).scatter_(2, bits[..., None], 1).view(-1, *x.shape)
         # Each row's flips are a whole batch apart, so they meet the same member of an ensemble.
         energies = energy(net, torch.cat([x, (x - masks).abs().flatten(0, 1)])).view(-1, len(x))
-        return (energies[0] - energies[1:]).sigmoid().square().mean() * d
+        local = (energies[0] - energies[1:]).sigmoid().square().mean() * d
+        if self.guide is None or not self.contrast:
+            return local
+        self.guide = guide = self.guide.to(x.device)
+        drawn = guide.sample(DRAWS_A_ROW * len(x), generator_for(None, device=x.device))
+        total = (guide(drawn) - energy(net, drawn)).logsumexp(0)
+        return local + self.contrast * softplus(total + energies[0] - guide(x)).mean()

@@ -17,15 +17,8 @@ SMALLEST_OUTER_SUM = 2**24
 
 
 def _suits_onednn(x: Tensor, columns: int, smallest: int) -> bool:
-    """oneDNN's operators record no gradient, so they serve only where none is wanted."""
-    return (
-        HAS_ONEDNN
-        and not torch.is_grad_enabled()
-        and len(x) == 1
-        and x.numel() * columns >= smallest
-        and x.is_cpu
-        and x.dtype == torch.float32
-    )
+    large = HAS_ONEDNN and len(x) == 1 and x.numel() * columns >= smallest
+    return large and x.is_cpu and x.dtype == torch.float32
 
 
 def _dense(weight: Tensor) -> Tensor:
@@ -35,7 +28,12 @@ def _dense(weight: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x Wᵀ + b, for x (M, ..., in), W (M, out, in) and b (M, 1, out)."""
-    if _suits_onednn(x, weight.shape[1], SMALLEST_PRODUCT):
+    if torch.compiler.is_compiling():
+        if _suits_onednn(x, weight.shape[1], SMALLEST_OUTER_SUM):
+            opaque: Tensor = _product(x, weight)
+            return opaque if bias is None else opaque + bias
+    # oneDNN's operators record no gradient, so they serve only where none is wanted.
+    elif not torch.is_grad_enabled() and _suits_onednn(x, weight.shape[1], SMALLEST_PRODUCT):
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
             x, _dense(weight[0]), None if bias is None else bias[0, 0], "none", [], ""
         )
@@ -60,6 +58,27 @@ def add_outer_sum(total: Tensor, left: Tensor, right: Tensor) -> None:
     else:
         total.baddbmm_(left.flatten(1, -2).mT, right.flatten(1, -2))
 
+
+# The compiler would send every product to MKL, so it gets the large ones as operators of their own.
+@torch.library.custom_op("ebm::product", mutates_args=())
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    with torch.no_grad():
+        return linear(x.contiguous(), weight)
+
+
+@torch.library.custom_op("ebm::outer_sum", mutates_args=())
+def _outer_sum(left: Tensor, right: Tensor) -> Tensor:
+    total = left.new_zeros(len(left), left.shape[-1], right.shape[-1])
+    add_outer_sum(total, left, right)
+    return total
+
+
+_product.register_fake(lambda x, weight: x.new_empty(*x.shape[:-1], weight.shape[1]))
+_outer_sum.register_fake(lambda a, b: a.new_empty(len(a), a.shape[-1], b.shape[-1]))
+_product.register_autograd(
+    lambda ctx, g: (_product(g, ctx.saved_tensors[1].mT), _outer_sum(g, ctx.saved_tensors[0])),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
 
 # glibc gives freed memory back to the kernel after every step, and faulting it in again can cost as
 # much as the arithmetic. Once it has seen a block this large freed, it keeps that much at hand.

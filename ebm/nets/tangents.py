@@ -43,7 +43,8 @@ class Tangents:
     def __init__(self, ends: Ends, hidden: list[Tensor], slopes: list[Tensor]) -> None:
         self.ends, self.hidden, self.slopes = ends, hidden, [slope[:, None] for slope in slopes]
         count, values = ends.start.shape[1], slopes[0].numel()
-        size = count if torch.compiler.is_compiling() else max(1, CHUNK_VALUES // values)
+        cached = slopes[0].is_cpu and not torch.compiler.is_compiling()
+        size = max(1, (CHUNK_VALUES if cached else MOST_KEPT_VALUES) // values)
         self.chunks = [slice(start, start + size) for start in range(0, count, size)]
         self.keeps = len(self.chunks) == 1 or 2 * len(slopes) * count * values <= MOST_KEPT_VALUES
         self.kept: list[tuple[list[Tensor], list[Tensor], Tensor]] = []

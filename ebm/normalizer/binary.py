@@ -10,11 +10,11 @@ from ebm.nets.level import CHUNK_ROWS
 from ebm.normalizer.annealing import by_annealing
 from ebm.normalizer.estimate import LogZ
 from ebm.normalizer.importance import by_importance
-from ebm.samplers import Gibbs, InformedFlip
+from ebm.samplers import Gibbs, WithPairs
 from ebm.tensors import generator_for
 
 MOST_ENUMERATED_BITS = 20
-EXPLORERS, CHAINS = 4096, 256
+EXPLORERS, CHAINS, MOST_MOVES = 2048, 512, 32
 
 
 @torch.no_grad()
@@ -41,6 +41,6 @@ def binary_log_z(energy: Energy, guide: Bits, seed: int | None = 0) -> LogZ:
     if quick.converged:
         return quick
     samples = Gibbs().draw_bits(energy, guide, CHAINS, generator)
-    moves = math.ceil(guide.dim / 8)
-    slow = by_annealing(energy, proposal, samples, CHAINS, generator, InformedFlip(), moves)
+    moves = min(MOST_MOVES, math.ceil(guide.dim / 4))
+    slow = by_annealing(energy, proposal, samples, CHAINS, generator, WithPairs(), moves)
     return slow.after(quick)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ebm.derivatives import Energy
+from ebm.errors import EBMError
 from ebm.samplers.state import Kernel, State
 from ebm.tensors import generator_for, uniform_like
 
@@ -76,6 +77,8 @@ def effective_size(log_weights: Tensor) -> float:
 
 def resample(log_weights: Tensor, n: int, generator: torch.Generator) -> Tensor:
     """Indices of n draws by systematic resampling, in random order."""
+    if not log_weights.max().isfinite():
+        raise EBMError("The energy is not finite where the sampler starts; the model is broken.")
     cumulative = log_weights.double().softmax(0).cumsum(0)
     order = torch.randperm(n, generator=generator, device=cumulative.device)
     points = (order + uniform_like(cumulative[0], generator)) / n

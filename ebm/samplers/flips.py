@@ -1,6 +1,6 @@
 """Transitions on rows of zeros and ones. They have no step size, so they ignore it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from torch import Tensor
 from ebm.derivatives import Energy
 from ebm.samplers.state import State, metropolis
 from ebm.tensors import uniform_like
+
+FARTHEST_PAIR = 24
 
 
 def _flipped(energy: Energy, x: Tensor, bits: Tensor) -> State:
@@ -47,3 +49,23 @@ class InformedFlip:
         proposed = _flipped(energy, state.x, bits)
         back = (log_choices(proposed) - there).gather(1, bits)[:, 0]
         return metropolis(state, proposed, state.value - proposed.value + back, generator)
+
+
+@dataclass(frozen=True)
+class WithPairs:
+    """A single flip by `kernel`, then a Metropolis flip of two nearby bits at once.
+
+    Columns of a one-hot code lie side by side, and no single flip leads from one category to another.
+    """
+
+    kernel: GibbsFlip | InformedFlip = field(default_factory=InformedFlip)
+    target_acceptance: float = 0.5
+
+    def step(
+        self, energy: Energy, state: State, size: Tensor, generator: torch.Generator
+    ) -> tuple[State, Tensor]:
+        state, d = self.kernel.step(energy, state, size, generator)[0], state.x.shape[1]
+        first = torch.randint(d, size.shape, generator=generator, device=size.device)
+        gap = (FARTHEST_PAIR ** uniform_like(size, generator) ** 2).long()
+        proposed = _flipped(energy, state.x, torch.cat([first, (first + gap) % d], 1))
+        return metropolis(state, proposed, state.value - proposed.value, generator)

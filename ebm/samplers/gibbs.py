@@ -10,19 +10,19 @@ from ebm.baselines.bernoulli import Bits
 from ebm.derivatives import Energy
 from ebm.errors import EBMError
 from ebm.samplers.chains import Mover, anneal, resample
-from ebm.samplers.flips import GibbsFlip, InformedFlip
+from ebm.samplers.flips import GibbsFlip, InformedFlip, WithPairs
 from ebm.samplers.jump import Jump
 from ebm.samplers.proposal import bridge
 from ebm.samplers.strategies import in_crowds
 
-TEMPERATURES, JUMPS = 16, 8
+TEMPERATURES, JUMPS, MOST_FLIPS = 32, 8, 256
 
 
 @dataclass(frozen=True)
 class Gibbs:
     """Temper from a Bernoulli mixture to the energy, resampling on the way, then flip bits.
 
-    Each of the two stages makes `sweeps` proposals for every column, by `InformedFlip` or, without
+    Each of the two stages makes `sweeps` proposals for every column up to 256, by `InformedFlip` or, without
     `informed`, by plain Gibbs updates. A few global jumps part the copies that resampling made.
     """
 
@@ -35,8 +35,8 @@ class Gibbs:
 
     @torch.no_grad()
     def draw_bits(self, energy: Energy, guide: Bits, n: int, generator: torch.Generator) -> Tensor:
-        mover = Mover(InformedFlip() if self.informed else GibbsFlip(), generator)
-        flips, path = self.sweeps * guide.dim, bridge(guide, energy, TEMPERATURES)
+        mover = Mover(WithPairs(InformedFlip() if self.informed else GibbsFlip()), generator)
+        flips, path = self.sweeps * min(guide.dim, MOST_FLIPS), bridge(guide, energy, TEMPERATURES)
 
         def crowd(size: int) -> Tensor:
             start, moves = guide.sample(size, generator), math.ceil(flips / TEMPERATURES)

@@ -13,7 +13,7 @@ from ebm.derivatives import Energy
 from ebm.errors import EBMError
 from ebm.nets.level import Level
 from ebm.samplers.chains import Mover, anneal, resample, run_chains
-from ebm.samplers.jump import Jump
+from ebm.samplers.jump import Guided
 from ebm.samplers.mala import MALA
 from ebm.samplers.proposal import Proposal, bridge
 from ebm.samplers.state import Kernel
@@ -76,8 +76,8 @@ class Ladder:
             x = start.sample(particles, generator)
             state, log_weights = anneal(path, x, mover, self.moves, resampling=True)
             state = state.take(resample(log_weights, particles, generator))
+            mover.kernel = Guided(target.proposal)
             for _ in range(self.jumps):
-                state, _ = Jump(target.proposal).step(target.energy, state, generator)
                 state = mover.move(target.energy, state, gain=0.2)
             return state.x
 

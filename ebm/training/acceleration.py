@@ -2,12 +2,14 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ebm import catalog
 from ebm.errors import EBMError
 from ebm.losses import DenoisingScoreMatching, NoiseLadder
 from ebm.losses.noise import Noise
@@ -15,7 +17,7 @@ from ebm.losses.objective import Objective
 from ebm.nets import MLP, Conv
 
 FULL, MIXED = "32-true", "bf16-mixed"
-# Compiling takes about a minute, and saves two or three milliseconds a step.
+# Compiling takes about half a minute, and saves a millisecond or two a step.
 STEPS_THAT_REPAY_COMPILING = 30_000
 
 
@@ -23,10 +25,35 @@ STEPS_THAT_REPAY_COMPILING = 30_000
 class Path:
     precision: str = FULL
     compile: bool = False
+    replay: bool = False  # as a CUDA graph
 
     def __str__(self) -> str:
         numbers = "bfloat16" if self.precision == MIXED else "float32"
-        return f"{'compiled' if self.compile else 'not compiled'}, in {numbers}"
+        how = "compiled" if self.compile else "as a CUDA graph" if self.replay else "not compiled"
+        return f"{how}, in {numbers}"
+
+
+class Replayed:
+    """Work on a batch, recorded once as a CUDA graph.
+
+    A step is hundreds of small kernels, and launching them one by one takes far longer than they do.
+    """
+
+    def __init__(self, work: Callable[[Tensor], dict[str, Tensor]]) -> None:
+        self.work, self.graph = work, torch.cuda.CUDAGraph()
+        self.rows: Tensor | None = None
+
+    def __call__(self, rows: Tensor) -> dict[str, Tensor]:
+        if self.rows is None:
+            self.rows, stream = rows.clone(), torch.cuda.Stream(rows.device)
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.random.fork_rng([rows.device]), torch.cuda.stream(stream):
+                self.work(self.rows)  # libraries set themselves up, which cannot be recorded
+            with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+                self.results = self.work(self.rows)
+        self.rows.copy_(rows)
+        self.graph.replay()
+        return self.results
 
 
 def has_bfloat16(device: str) -> bool:
@@ -58,4 +85,6 @@ def choose_path(
     if compile is None:
         suits = type(net) is MLP and loss.takes_noise and not loss.takes_axes and device == "cpu"
         compile = suits and possible and steps >= STEPS_THAT_REPAY_COMPILING
-    return Path(precision, bool(compile))
+    # Only the package's own code is known to do the same work at every step.
+    known = catalog.name_of("model", net) and catalog.name_of("loss", loss) and not loss.samples
+    return Path(precision, bool(compile), device == "cuda" and bool(known) and not compile)

@@ -58,6 +58,18 @@ def make_trainer(
     return trainer
 
 
+def join_team(trainer: lightning.Trainer) -> Team:
+    """Start the other processes now, so that rank 0 can share what it prepares."""
+    strategy = trainer.strategy
+    if trainer.world_size > 1 and strategy.launcher:
+        with _without_lightning_chatter():
+            try:
+                strategy.launcher.launch(strategy.setup_environment, trainer=trainer)
+            except ValueError as error:
+                raise EBMError(f"Cannot start the processes: {error}") from error
+    return Team(trainer.global_rank, trainer.world_size)
+
+
 def run(module: EnergyModule, callbacks: Sequence[lightning.Callback] = (), **options: Any) -> None:
     """Train to the end of the schedule. `options` go to Lightning's Trainer.
 

@@ -16,7 +16,7 @@ from ebm.checkpoint import Model, plain
 from ebm.errors import EBMError
 from ebm.losses.noise import FixedNoise, Noise, NoiseLadder
 from ebm.losses.objective import Objective
-from ebm.training.acceleration import MIXED, Path
+from ebm.training.acceleration import MIXED, Path, Replayed
 from ebm.training.optimizer import Optimizer
 from ebm.training.problem import Judge, Problem, Verdict
 from ebm.training.team import Team
@@ -114,6 +114,7 @@ class EnergyModule(lightning.LightningModule):
         self.feed = self.problem.feed(self.trained[0].detach(), self.schedule.seed, self.team)
         terms = partial(self.noise.terms, self.loss, self.net)
         self._terms = torch.compile(terms, dynamic=False) if self.path.compile else terms
+        self._learn = Replayed(self._differentiate) if self.path.replay else self._differentiate
         if self.best is None:
             self.validate()
 
@@ -138,17 +139,22 @@ class EnergyModule(lightning.LightningModule):
     def rate(self) -> float:
         return self.schedule.rate(self.steps_done) * SLOWING**self.rollbacks
 
+    def _differentiate(self, rows: Tensor) -> dict[str, Tensor]:
+        mixed = self.path.precision == MIXED
+        with torch.autocast(rows.device.type, torch.bfloat16, mixed, cache_enabled=False):
+            terms = self._terms(rows)
+        first, *others = terms.values()
+        self.optimizer.differentiate(sum(others, first))
+        return {name: term.detach() for name, term in terms.items()}
+
     def step(self, step: int) -> None:
         seed, device = hash((self.schedule.seed, step, self.team.rank)), self.device.type
         torch.default_generator.manual_seed(seed)
         if device != "cpu":
             torch.get_device_module(device).manual_seed(seed)
         rows = self.feed.draw(step, self.schedule.batch_size)
-        with torch.autocast(device, torch.bfloat16, enabled=self.path.precision == MIXED):
-            terms = self._terms(rows)
-        first, *others = terms.values()
-        self.optimizer.step(sum(others, first), self.rate)
-        self.terms = {name: term.detach() for name, term in terms.items()}
+        self.terms = self._learn(rows)
+        self.optimizer.step(self.rate)
         self.steps_done = step + 1
         if self.steps_done % STEPS_BETWEEN_AVERAGES == 0 or self.validation_due:
             self._average()

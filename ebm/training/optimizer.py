@@ -50,26 +50,28 @@ class Optimizer:
     def _by_parameter(self, flat: Tensor) -> list[Tensor]:
         return [v.view_as(p) for v, p in zip(flat.split(self.sizes), self.parameters, strict=True)]
 
-    def step(self, loss: Tensor, rate: float) -> None:
-        gradients, means, squares = self._views
+    def differentiate(self, loss: Tensor) -> None:
         found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        with torch.no_grad():
-            torch._foreach_copy_(gradients, found)
-            self.team.average(self.gradient)
-            torch.linalg.vector_norm(self.gradient, out=self.norm)
-            self.skipped += (self.norm * 0).nan_to_num_(nan=1.0)
-            self.gradient.div_(self.norm.clamp(min=LARGEST_GRADIENT)).nan_to_num_(nan=0.0)
-            for group, decay in self.groups:
-                adamw(
-                    self.parameters[group], gradients[group], means[group], squares[group], [],
-                    self._counts[group], fused=True, amsgrad=False, beta1=BETAS[0], beta2=BETAS[1],
-                    lr=rate, weight_decay=decay, eps=1e-8, maximize=False,
-                )  # fmt: skip
-            for kernel, gradient, mean in zip(self.kernels, gradients, means, strict=False):
-                ahead = gradient.lerp(mean.lerp_(gradient, 1 - BETAS[0]), BETAS[0]).flatten(1)
-                size = rate * MUON_SIZE * max(ahead.shape) ** 0.5
-                kernel.mul_(1 - rate * self.weight_decay)
-                kernel.sub_(orthogonalised(ahead).view_as(kernel), alpha=size)
+        torch._foreach_copy_(self._views[0], found)
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        gradients, means, squares = self._views
+        self.team.average(self.gradient)
+        torch.linalg.vector_norm(self.gradient, out=self.norm)
+        self.skipped += (self.norm * 0).nan_to_num_(nan=1.0)
+        self.gradient.div_(self.norm.clamp(min=LARGEST_GRADIENT)).nan_to_num_(nan=0.0)
+        for group, decay in self.groups:
+            adamw(
+                self.parameters[group], gradients[group], means[group], squares[group], [],
+                self._counts[group], fused=True, amsgrad=False, beta1=BETAS[0], beta2=BETAS[1],
+                lr=rate, weight_decay=decay, eps=1e-8, maximize=False,
+            )  # fmt: skip
+        for kernel, gradient, mean in zip(self.kernels, gradients, means, strict=False):
+            ahead = gradient.lerp(mean.lerp_(gradient, 1 - BETAS[0]), BETAS[0]).flatten(1)
+            size = rate * MUON_SIZE * max(ahead.shape) ** 0.5
+            kernel.mul_(1 - rate * self.weight_decay)
+            kernel.sub_(orthogonalised(ahead).view_as(kernel), alpha=size)
 
     def state(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("mean", "square", "counts", "skipped")}

@@ -37,23 +37,24 @@ class Recipe:
 
     @classmethod
     def for_table(cls, rows: int, dim: int) -> "Recipe":
+        # Every batch fills a layer with over 2¹⁵ values: up to there, torch uses one thread.
         if dim <= 2:
-            return cls(_mlp(64, 6, 1), 512, min(6000, 300 + 2 * rows), 0.0)
+            return cls(_mlp(64, 6, 1), 768, min(4000, 300 + 2 * rows), 0.0)
         if dim > 40:  # a network narrower than its input cannot correct every direction
-            return cls(_mlp(128 if dim <= 128 else 256, 4, 2), 128, min(7000, 300 + 4 * rows), 0.03)
+            return cls(_mlp(128 if dim <= 128 else 256, 4, 2), 136, min(7000, 300 + 4 * rows), 0.03)
         if rows < 8000:
-            return cls(_mlp(64, 6, 4), 128, min(8000, 300 + 4 * rows), 0.03)
-        return cls(_mlp(64, 8, 2), 256, 11000, 0.03)
+            return cls(_mlp(64, 6, 4), 136, min(8000, 300 + 4 * rows), 0.03)
+        return cls(_mlp(64, 8, 2), 272, 11000, 0.03)
 
     @classmethod
     def for_bits(cls, rows: int, dim: int) -> "Recipe":
-        return cls(_mlp(64, 3, 1), 64, min(4000, 300 + rows // 2), 0.03)
+        return cls(_mlp(64, 3, 1), 128, min(2500, 300 + rows // 2), 0.03)
 
     @classmethod
     def for_images(cls, rows: int, shape: tuple[int, ...]) -> "Recipe":
         """At most about ten minutes on two cores, whatever the size of the images."""
         slower = max(1.0, math.prod(shape) / 784) ** 0.25
-        return cls(_mlp(256, 4, 1), 64, min(round(9000 / slower), 300 + 2 * rows), 0.0)
+        return cls(_mlp(256, 4, 1), 64, min(round(7500 / slower), 300 + 2 * rows), 0.0)
 
 
 def _mlp(width: int, depth: int, members: int) -> dict[str, int]:

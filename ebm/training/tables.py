@@ -20,7 +20,7 @@ from ebm.inference.latent import Latent
 from ebm.losses import NoiseLadder, NonNegativeScoreMatching, RatioMatching
 from ebm.losses.objective import Objective
 from ebm.nets.level import Level, Wall
-from ebm.samplers import MALA, InformedFlip
+from ebm.samplers import MALA, WithPairs
 from ebm.samplers.proposal import Proposal
 from ebm.tensors import generator_for, in_chunks, uniform_like
 from ebm.training.feeds import Feed, Pooled, Resident
@@ -210,7 +210,7 @@ class BinaryProblem(_Table):
 
     def fitted_loss(self, loss: Objective, batch_size: int) -> Objective:
         if isinstance(loss, RatioMatching):
-            loss.flips = loss.flips or MOST_FLIPS
+            loss.flips, loss.guide = loss.flips or MOST_FLIPS, self.geometry
         return loss
 
     def level(self, net: nn.Module, sigma: float) -> Level:
@@ -219,7 +219,7 @@ class BinaryProblem(_Table):
 
     def judge(self, sigmas: list[float], seed: int) -> Validator:
         same = Transform.fit(self.splits.train.x, "none")
-        parts = self.level, self.geometry, InformedFlip(), sigmas, FINAL_DRAWS, seed
+        parts = self.level, self.geometry, WithPairs(), sigmas, FINAL_DRAWS, seed
         return Validator(self.splits, same, *parts)
 
     def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> BinaryDensity:

@@ -34,17 +34,6 @@ class Team:
     rank: int = 0
     size: int = 1
 
-    @classmethod
-    def join(cls, trainer: lightning.Trainer) -> "Team":
-        """Start the other processes now, so that rank 0 can share what it prepares."""
-        strategy = trainer.strategy
-        if trainer.world_size > 1 and strategy.launcher:
-            try:
-                strategy.launcher.launch(strategy.setup_environment, trainer=trainer)
-            except ValueError as error:
-                raise EBMError(f"Cannot start the processes: {error}") from error
-        return cls(trainer.global_rank, trainer.world_size)
-
     @property
     def leads(self) -> bool:
         return self.rank == 0
