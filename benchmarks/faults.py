@@ -79,9 +79,7 @@ def nodes(folder):
     team = [*settings, "trainer=ddp", "optim.batch_size=256"]
     finish(start(*settings, f"out={folder / 'one'}"))
     finish(*both(*team, f"out={folder / 'whole'}"))
-    print(
-        f"Test nats: {nats(folder / 'one'):.3f} by one process, {nats(folder / 'whole'):.3f} by two."
-    )
+    print(f"Test nats: {nats(folder / 'one'):.3f} by one, {nats(folder / 'whole'):.3f} by two.")
     run = folder / "broken"
     first, second = both(*team, f"out={run}")
     while not (run / "last.ckpt").exists() or not progress(run)["steps_done"]:
@@ -119,7 +117,7 @@ def large(folder):
             time.sleep(0.02)
         finish(process)
         print(
-            f"{suffix}: {peak / 2**20:.2f} GiB of private memory, {time.perf_counter() - began:.0f} s, "
+            f"{suffix}: {peak / 2**20:.2f} GiB private, {time.perf_counter() - began:.0f} s, "
             f"{nats(run):.3f} nats against a true {-5 * np.log(2 * np.pi * np.e):.3f}",
             flush=True,
         )

@@ -159,6 +159,7 @@ def magic_rows():
 def inference():
     """On a trained energy of MAGIC's ten columns, with every chain started at a sample."""
     import ebm
+    from ebm.normalizer.importance import by_importance
     from ebm.samplers import HMC, Guided, Ladder, effective_sample_size, run_chains
 
     fitted = ebm.DensityEstimator(partial(ebm.nets.MLP, width=128), max_steps=3000, random_state=0)
@@ -182,20 +183,23 @@ def inference():
     peers["NUTS"] = of_peer(SAMPLERS.NUTS(warmup=10, max_depth=5), 40)
     best = max(peers, key=peers.get)
     ours, plain = (
-        rate(lambda k=kernel: run_chains(level, start, k, 20, 200, 0).draws)
-        for kernel in (Guided(target.proposal), HMC())
+        rate(lambda k=kernel: run_chains(level, start, k, 20, 120, 0).draws)
+        for kernel in (Guided(target.proposal), HMC(20))
     )
     note = f"with no guide, by HMC: {plain / peers[best]:.1f}×"
     row("Effective samples", ours, peers[best], f"ebmkit {best}", "/s", note, rate=True)
 
-    log_z, seconds = timed(model.normalize)
+    log_z, seconds = timed(lambda: by_importance(level, target.proposal, torch.Generator(), 0.015))
+    assert log_z.converged and log_z.stderr <= WANTED_STDERR
+    full, longer = timed(model.normalize)
     costs = []
     for temperatures in (30, 100, 300, 1000):
         found, took = timed(partial(AIS.ais_log_z, twin, (10,), n_temps=temperatures, n_chains=512))
         if found.ess > 50:  # otherwise its standard error means nothing
             costs.append(took * (found.stderr / WANTED_STDERR) ** 2)
-    note = f"ours is ±{log_z.stderr:.3f}; the peer's time is scaled to ±{WANTED_STDERR}"
-    row("log Z", seconds, min(costs, default=math.inf), "ebmkit", "s", note)
+    peer = min(costs, default=math.inf)
+    note = f"with the search for hidden mass, to ±{full.stderr:.3f}: {peer / longer:.1f}×"
+    row(f"log Z to ±{WANTED_STDERR}", seconds, peer, "ebmkit's annealing", "s", note)
 
 
 def baselines():

@@ -132,7 +132,7 @@ class DensityEstimator(DensityMixin, _Energy):
     Parameters
     ----------
     model : "mlp", "gaussian", an `nn.Module` (copied, never changed), or a function that builds one
-    loss : a name as on the command line ("auto", "ssm", "exact" and so on), or an object from `ebm.losses`
+    loss : a name as on the command line, such as "ssm", or an object from `ebm.losses`
     noise : "auto", "ladder", "fixed", "none", or an object from `ebm.losses`
     transform_kind : "auto", "fine", "warp", "whiten", "standardize" or "none"
     max_steps, optimization : omitted, they follow from the data

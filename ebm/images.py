@@ -16,10 +16,11 @@ from ebm.inference.restoration import inpainted, unclipped
 from ebm.inference.strangers import StrangerRule, responses
 from ebm.normalizer.flow import STEPS, flow_log_density
 from ebm.samplers.flow import Flow, denoised
-from ebm.tensors import generator_for, normal_like, sample_count
+from ebm.tensors import as_rows, generator_for, normal_like, sample_count
 
 CHUNK_VALUES = {"cpu": 2**16}  # small chunks stay in cache
 ACCELERATOR_CHUNK_VALUES = 2**20
+LARGEST_SIGMA, MEAN_SLACK = 2, 0.25
 
 
 @dataclass
@@ -44,7 +45,10 @@ class ImageModel:
         return self
 
     def pixels(self, x: Any, gaps: bool = False) -> Tensor:
-        x = x.detach().cpu() if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
+        try:
+            x = x.detach().cpu() if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
+        except (TypeError, ValueError) as error:
+            raise EBMError(f"Expected an array of pixels, not {type(x).__name__}.") from error
         x, (channels, *size) = x / 255 if x.dtype == torch.uint8 else x.float(), self.shape
         if x.shape[-3:] != self.shape and x.shape[-3:] == (*size, channels):
             x = x.movedim(-1, -3)
@@ -52,8 +56,8 @@ class ImageModel:
             raise EBMError(f"Expected images of shape {self.shape}, got {tuple(x.shape)}.")
         if x.isinf().any() or (x.isnan().any() and not gaps):
             raise EBMError("The images hold NaN or infinite pixels.")
-        if len(x) and x.nan_to_num().mean().abs() > 2:
-            raise EBMError("Pixels must run from 0 to 1, or be uint8; divide them by 255.")
+        if (x.nanmean() - 0.5).abs() > 0.5 + MEAN_SLACK:  # single pixels may be noisy
+            raise EBMError("Pixels must run from 0 to 1, or be uint8; rescale these.")
         return x.reshape(-1, *self.shape)
 
     @torch.no_grad()
@@ -82,14 +86,25 @@ class ImageModel:
             self._each(lambda like: flow.descend(self.net, like, self.ends, generator), blanks)
         )
 
+    def noise_levels(self, sigma: Any, count: int) -> Tensor:
+        """`sigma` in the network's units, for each of `count` images."""
+        sigmas = as_rows(sigma).flatten().float()
+        if len(sigmas) not in (1, count):
+            raise EBMError(f"Give one sigma, or one for each of {count} images, not {len(sigmas)}.")
+        if not ((sigmas > 0) & (sigmas <= LARGEST_SIGMA)).all():
+            raise EBMError(
+                f"sigma must be positive and at most {LARGEST_SIGMA}, not {sigma}. Pixels run "
+                "from 0 to 1, so divide a number of grey levels by 255."
+            )
+        return (sigmas / self.scale).expand(count)
+
     def denoise(self, x: Any, sigma: Any) -> np.ndarray:
         """The posterior mean, under Gaussian noise of `sigma`: one number, or one for each image.
 
         In an image that keeps within 0 and 1, pixels at either end are taken to have been clipped.
         """
-        x, sigmas = self.pixels(x), torch.as_tensor(sigma, dtype=torch.float32)
-        if sigmas.numel() not in (1, len(x)) or not ((sigmas > 0) & (sigmas <= 5)).all():
-            raise EBMError(f"sigma must be positive, and in pixels of 0 to 1, not {sigma}.")
+        x = self.pixels(x)
+        sigmas = self.noise_levels(sigma, len(x))
         within = ((x >= 0) & (x <= 1)).flatten(1).all(1).view(-1, 1, 1, 1)
         sides = ((x == 1).float() - (x == 0).float()) * within
 
@@ -101,7 +116,7 @@ class ImageModel:
                 clean[cut] = unclipped(self.net, y[cut], level[cut], side[cut], generator_for(0))
             return y.lerp(clean, (sigmas / level).square().view(-1, 1, 1, 1))
 
-        return self._shown(self._each(work, x, (sigmas / self.scale).expand(len(x)), sides))
+        return self._shown(self._each(work, x, sigmas, sides))
 
     def impute(self, x: Any, seed: int = 0) -> np.ndarray:
         """`x` with a plausible filling of its NaN pixels. The others come back untouched."""

@@ -19,7 +19,7 @@ CHUNK_ROWS = 8192
 
 
 class TableModel:
-    """Methods take an array or tensor with the columns in order, or a DataFrame, matched by name."""
+    """Methods take an array or tensor with the columns in order, or a DataFrame with names."""
 
     schema: Schema
     training_rows: int
@@ -61,7 +61,7 @@ class TableModel:
         return self.normalizer
 
     def novelty(self, values: Tensor) -> Tensor:
-        """What training never met is given the chance of one more row, by the rule of succession."""
+        """What training never met gets the chance of one more row, by the rule of succession."""
         return self.schema.unseen(values).sum(1) * math.log(self.training_rows + 2)
 
     def energy(self, x: Any) -> np.ndarray:
@@ -134,7 +134,7 @@ class TableModel:
         return self.outlier_rule.p_values(self.scores(self.schema.values(x))).numpy()
 
     def blame(self, x: Any) -> np.ndarray:
-        """How far a row's outlier score falls when each cell in turn is blanked: (rows, columns)."""
+        """How far a row's outlier score falls when each cell is blanked: (rows, columns)."""
         values = self.schema.values(x)
         blanks = torch.eye(values.shape[1], dtype=torch.bool)
         without = [self.scores(values.masked_fill(blank, math.nan)) for blank in blanks]

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,23 @@ def test_format_1_still_opens_whole():
     assert list(model.sample(3, seed=0)) == model.columns
 
 
+@pytest.mark.parametrize("kind", ["binary", "images"])
+def test_the_other_kinds_of_format_1_still_open_whole(kind):
+    model, known = (
+        ebm.load(FIXTURES / f"format-1-{kind}.ckpt"),
+        np.load(FIXTURES / f"format-1-{kind}.npz"),
+    )
+    np.testing.assert_allclose(model.outlier_score(known["x"]), known["outlier_score"], rtol=1e-3)
+    np.testing.assert_allclose(model.p_value(known["x"]), known["p_value"], atol=0.02)
+    assert model.sample(2, seed=0).shape[1:] == known["x"].shape[1:]
+
+
+def test_a_run_folder_of_format_1_still_resumes(tmp_path):
+    run = shutil.copytree(FIXTURES / "format-1-run", tmp_path / "run")
+    command("train", f"resume={run}")
+    assert torch.load(run / "last.ckpt")["progress"]["steps_done"] == 30
+
+
 def test_loading_needs_nothing_heavy(shop_run):
     script = (
         "import sys, ebm; ebm.load(sys.argv[1]).log_z;"
@@ -42,6 +60,8 @@ def test_bad_files_are_named(shop_run, tmp_path):
     whole = (shop_run / "best.ckpt").read_bytes()
     (tmp_path / "cut").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "empty").touch()
+    weight = ebm.load(shop_run).latent.level.net.first.detach().numpy().tobytes()[:16]
+    (tmp_path / "flipped").write_bytes(whole.replace(weight, weight[::-1]))
     torch.save({"weights": torch.ones(1)}, tmp_path / "foreign")
     torch.save({"format": "ebm", "version": 1, "density": Path("any object")}, tmp_path / "code")
     torch.save({"format": "ebm", "version": 99}, tmp_path / "newer")

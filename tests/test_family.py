@@ -187,10 +187,23 @@ def test_samplers_and_the_normaliser_keep_to_the_support(high, tmp_path):
     assert density.sum() / 100 == pytest.approx(1, abs=0.01)
     assert not density[(grid < 0) | (grid > high)].any()
     assert density[150] == pytest.approx(math.exp(-0.5) / (1 - math.exp(-high)), rel=0.12)
+    assert model.log_prob([0.0])[0] == pytest.approx(model.log_prob([1e-4])[0], abs=0.01)
+    assert model.p_value([0.0])[0] > 0.05 > model.p_value([-1.0])[0]
     for sampler in (None, ebm.samplers.Markov(ebm.samplers.HMC(), 8)):
         drawn = model.sample(3000, 0, sampler=sampler)
         assert drawn.min() > 0 and drawn.max() < high
         assert drawn.mean() == pytest.approx(density @ grid / 100, abs=0.06)
+    level, y = model.latent.level.precise(), torch.randn(5, 1).double()
+    slopes = (level(y + 1e-6) - level(y - 1e-6)) / 2e-6
+    torch.testing.assert_close(level.sweep(y).gradient[:, 0], slopes, atol=1e-5, rtol=1e-5)
+
+
+def test_a_heavy_tail_is_compressed_without_changing_the_mass():
+    x = np.random.default_rng(0).lognormal(sigma=1.5, size=(4000, 1))
+    model = trained(splits_of(x), 400, loss=NonNegativeScoreMatching(), width=16, depth=2)
+    grid = np.exp(np.linspace(-14, 12, 2601))
+    assert np.exp(model.log_prob(grid)) @ grid / 100 == pytest.approx(1, abs=0.01)
+    assert model.log_prob(x).mean() == pytest.approx(-math.log(1.5) - 1.419, abs=0.12)
     level, y = model.latent.level.precise(), torch.randn(5, 1).double()
     slopes = (level(y + 1e-6) - level(y - 1e-6)) / 2e-6
     torch.testing.assert_close(level.sweep(y).gradient[:, 0], slopes, atol=1e-5, rtol=1e-5)

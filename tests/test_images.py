@@ -1,5 +1,6 @@
 import json
 import math
+import os
 
 import numpy as np
 import pandas as pd
@@ -58,10 +59,10 @@ def test_a_row_that_the_flow_loses_still_gets_a_density():
         def forward(self, y, sigma):
             return super().forward(y, sigma) + (y.abs() - 3).relu().pow(4).sum((1, 2, 3)) / sigma**4
 
-    x, parts = torch.tensor([0.1, 3.9]).view(2, 1, 1).expand(2, 2, 2), (torch.zeros(1, 2, 2), 1.0)
+    x, parts = torch.tensor([0.01, 0.39]).view(2, 1, 1).expand(2, 2, 2), (torch.zeros(1, 2, 2), 0.1)
     found = ebm.ImageModel(Explosive(), *parts, (0.01, 0.1)).log_prob(x)
-    expected = 4 * torch.distributions.Normal(0, 1).log_prob(torch.tensor(3.9)) + math.log(1e-9)
-    assert found[0] > -5 and found[1] == pytest.approx(expected.item())
+    expected = 4 * torch.distributions.Normal(0, 0.1).log_prob(torch.tensor(0.39)) + math.log(1e-9)
+    assert found[0] > 4 and found[1] == pytest.approx(expected.item(), abs=1e-3)
 
 
 @pytest.mark.parametrize("sigma", [1e-4, 0.05])
@@ -191,11 +192,12 @@ def test_samples_go_to_a_grid_or_a_folder(run, tmp_path):
 
 def test_score_flags_strangers_and_names_a_corrupt_file(run, inputs):
     Image.new("RGB", (50, 30), (0, 0, 90)).save(inputs / "=blank.jpg")
-    (inputs / "bad.png").write_text("no image")
+    for name in (b"bad.png", b"caf\xe9.png"):
+        (inputs / os.fsdecode(name)).write_text("no image")
     command("score", f"checkpoint={run}", f"input={inputs}")
     scores = pd.read_csv(inputs.with_name("in-scores.csv"), index_col="file")
     assert scores["outlier_score"].idxmax() == "'=blank.jpg" and scores["is_outlier"][:12].sum() < 4
-    assert "bad.png" in scores["error"]["bad.png"] and len(scores) == 14
+    assert "bad.png" in scores["error"]["bad.png"] and len(scores) == 15
     alone = ebm.load(run).log_prob(np.asarray(Image.open(inputs / "03.png")))
     assert scores["log_density"]["03.png"] == pytest.approx(alone[0], abs=0.05)
 
@@ -214,7 +216,7 @@ def test_denoise_a_folder(run, inputs, tmp_path):
 def test_inpainting_keeps_the_known_pixels(run, inputs, tmp_path):
     clean, mask = read(inputs), np.zeros((8, 8), bool)
     mask[3] = True
-    Image.fromarray(mask).save(tmp_path / "mask.png")
+    Image.fromarray(mask.astype(np.uint8)).save(tmp_path / "mask.png")
     for file, x in zip(sorted(inputs.iterdir()), clean, strict=True):
         pictures.write_png(file, pictures.to_image(np.where(mask, 1, x.transpose(2, 0, 1))))
     command("impute", f"checkpoint={run}", f"input={inputs}", f"mask={tmp_path / 'mask.png'}")
@@ -232,6 +234,8 @@ def test_mistakes_with_images(squares, tmp_path, monkeypatch):
         (("data=mnist", f"data.root={tmp_path}"), "downloading it failed"),
         (("data=images", f"data.path={tmp_path}"), "holds no images"),
         (("data=images", f"data.path={squares}", "data.size=5000"), "4 to 256"),
+        (("data=images", f"data.path={squares}", "data.colour=grey"), "true or false"),
+        (("data=table", f"data.path={squares}"), "data=images"),
         (("data=digits", "loss=nce"), "use loss=dsm"),
         (("data=digits", "noise=none"), "noise=ladder"),
         (("model=conv",), "needs images"),

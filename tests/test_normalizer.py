@@ -26,14 +26,14 @@ def gaussian(theta):
 @pytest.mark.parametrize("theta", [[0.3], [400.0, 0.1]])
 def test_quadrature(theta):
     energy, samples, truth = gaussian(theta)
-    found = guided_log_z(energy, unit_gaussian(len(theta)), samples, 0)
+    found = guided_log_z(energy, unit_gaussian(len(theta)), lambda: samples, 0)
     assert (found.method, found.converged) == ("quadrature", True)
     assert found.value == pytest.approx(truth, abs=1e-3)
 
 
 def test_importance_sampling_states_its_own_error():
     energy, samples, truth = gaussian([0.7, 1.0, 2.0, 3.0])
-    found = [guided_log_z(energy, unit_gaussian(4), samples, seed) for seed in range(30)]
+    found = [guided_log_z(energy, unit_gaussian(4), lambda: samples, seed) for seed in range(30)]
     spreads = [math.sqrt(each.stderr**2 - UNSEEN_MASS**2) for each in found]
     errors = torch.tensor([each.value - truth for each in found]) / torch.tensor(spreads)
     assert {each.method for each in found} == {"importance"}
@@ -45,7 +45,7 @@ def test_a_mode_that_the_guide_misses_is_patched_in():
         modes = torch.stack([(x**2).sum(1), ((x - 4) ** 2).sum(1)])
         return 1.5 * math.log(2 * math.pi) - (-modes / 2).logsumexp(0)
 
-    found = guided_log_z(energy, unit_gaussian(3), torch.randn(100, 3), 0)
+    found = guided_log_z(energy, unit_gaussian(3), lambda: torch.randn(100, 3), 0)
     assert (found.method, found.converged) == ("importance", True)
     assert found.value == pytest.approx(math.log(2), abs=0.02)
 
@@ -53,7 +53,7 @@ def test_a_mode_that_the_guide_misses_is_patched_in():
 def test_annealing_takes_over_when_importance_sampling_fails(monkeypatch):
     monkeypatch.setattr("ebm.normalizer.choice.patched", lambda energy, proposal, _: proposal)
     energy, samples, truth = gaussian([12.0, 0.4] * 6)
-    found = guided_log_z(energy, unit_gaussian(12), samples, 0)
+    found = guided_log_z(energy, unit_gaussian(12), lambda: samples, 0)
     assert (found.method, found.converged) == ("annealing", True)
     assert found.interval[0] < truth < found.interval[1]
     assert found.stderr < 0.05 and found.diagnostics["effective_size"] < 4000
@@ -87,7 +87,9 @@ def test_the_transformed_gradient():
 @pytest.mark.parametrize("d", [1, 3])
 def test_an_improper_energy_gets_no_normaliser(d, monkeypatch):
     monkeypatch.setattr(annealing, "TEMPERATURES", (8, 16, 32))
-    found = guided_log_z(lambda x: x.tanh().sum(1), unit_gaussian(d), torch.randn(500, d), 0)
+    found = guided_log_z(
+        lambda x: x.tanh().sum(1), unit_gaussian(d), lambda: torch.randn(500, d), 0
+    )
     assert not found.converged
 
 

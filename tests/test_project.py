@@ -19,8 +19,8 @@ from ebm.nets.inspection import check_network
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "errors", "catalog", "files", "tensors", "derivatives", "transforms", "nets", "baselines",
-    "samplers", "losses", "normalizer", "inference", "tabular", "binary", "images", "density", "data",
-    "evaluation", "checkpoint", "training", "estimators", "cli",
+    "samplers", "losses", "normalizer", "inference", "tabular", "binary", "images", "density",
+    "data", "evaluation", "checkpoint", "training", "estimators", "cli",
 ]  # fmt: skip
 LIGHT = {"torch", "numpy", "ebm", *sys.stdlib_module_names}
 

@@ -10,6 +10,7 @@ from ebm.derivatives import by_autograd
 from ebm.samplers import (
     HMC,
     MALA,
+    Guided,
     Ladder,
     Langevin,
     Markov,
@@ -76,3 +77,14 @@ def test_diagnostics_of_an_autoregressive_chain():
     assert r_hat(draws) < 1.01
     draws[:, 0] += 3
     assert r_hat(draws) > 1.1
+
+
+def test_guided_chains_find_the_weights_of_modes_that_the_proposal_has_wrong():
+    def two_modes(left):
+        parts = ([left, 1 - left], [[-9.0], [9.0]], [[[1.0]]] * 2)
+        return Mixture(*(torch.tensor(part).double() for part in parts))
+
+    truth, start = two_modes(0.8), torch.full((500, 1), 9.0).double()
+    kernel = Guided(Proposal(two_modes(0.4)))
+    draws = run_chains(lambda x: -truth.log_prob(x), start, kernel, 10, 20, seed=0).draws
+    assert (draws < 0).double().mean() == pytest.approx(0.8, abs=0.02)

@@ -21,7 +21,7 @@ CHUNK_ROWS = 2048
 
 @dataclass(frozen=True)
 class Bits:
-    """The mixture as a distribution. Called, it gives its energy −log p. NaN bits are summed out."""
+    """The distribution. Called, it gives its energy −log p. NaN bits are summed out."""
 
     log_weights: Tensor  # (K,)
     logits: Tensor  # (K, d)
@@ -76,7 +76,7 @@ class Bits:
 class BernoulliMixture:
     """Fitted by EM. An omitted size or `smoothing` is chosen by held-out likelihood.
 
-    `smoothing` is the number of imagined rows, at the overall means, that each component starts with.
+    Each component starts with `smoothing` imagined rows at the overall means.
     """
 
     def __init__(

@@ -24,7 +24,7 @@ Read = dict[Path, Image.Image]
 
 
 def _check_new_folder(out: Path) -> None:
-    if out.suffix.lower() in (*pictures.SUFFIXES, ".csv", ".tsv", ".parquet", ".xlsx"):
+    if out.suffix.lower() in (*pictures.SUFFIXES, ".csv", ".tsv", ".parquet", ".xlsx", ".npy"):
         raise EBMError(f"Images go to a folder, or samples also to one .png; not to {out.name!r}.")
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise EBMError(f"{out} already holds files; choose another out=.")
@@ -86,7 +86,7 @@ def score(settings: Settings, opened: Opened, rate: float) -> None:
                 densities = model.log_prob(x) if settings["log_density"] else scores * math.nan
                 columns = dict(zip(columns, (densities, scores, p_values), strict=True))
             frame = pd.DataFrame(columns, list(read)).reindex(sorted([*read, *faults]))
-            frame.insert(0, "file", [name(file).as_posix() for file in frame.index])
+            frame.insert(0, "file", [pictures.printable(name(file)) for file in frame.index])
             frame["is_outlier"] = frame["p_value"].astype("Float64") <= rate
             frame["error"] = [faults.get(file, "") for file in frame.index]
             yield frame
@@ -106,7 +106,7 @@ def _restore(
     _check_new_folder(out)
     stems, unread = Counter(str(name(file).with_suffix("")).lower() for file in files), []
     for read, faults in _chunks(files, None):
-        unread += [name(file).as_posix() for file in faults]
+        unread += [pictures.printable(name(file)) for file in faults]
         for file, image in zip(read, work(read, name) if read else [], strict=True):
             stem = name(file).with_suffix("")  # a.jpg beside a.png keeps its whole name
             pictures.write_png(
@@ -123,8 +123,7 @@ def _squeezed(read: Read, model: ImageModel) -> np.ndarray:
 
 def denoise(settings: Settings, opened: Opened) -> None:
     sigma, model = settings.required("sigma", "SIZE"), opened.model
-    if not isinstance(sigma, int | float) or not 0 < sigma <= 2:
-        raise EBMError(f"sigma must be positive, and in pixels of 0 to 1, not {sigma!r}.")
+    model.noise_levels(sigma, 1)
 
     def work(read: Read, _: object) -> list[Image.Image]:
         # Shrinking an image to the model's size averages its noise down.
@@ -148,12 +147,13 @@ def impute(settings: Settings, opened: Opened) -> None:
         if file is None:
             raise EBMError(f"{given} has no mask for {name}.")
         mask = pictures.open_image(file).resize(image.size, Image.Resampling.NEAREST)
-        return mask.convert("L").point(lambda grey: 255 * (grey >= 128))
+        white = np.asarray(grey := mask.convert("L")).max()  # so that a mask of 0 and 1 works too
+        return grey.point(lambda value: 255 * int(value > white / 2))
 
     def work(read: Read, name: Callable[[Path], Path]) -> list[Image.Image]:
         gaps = [holes(name(file), image) for file, image in read.items()]
-        if not given and not any(gap.getbbox() for gap in gaps):
-            log.warning("No pixel is transparent, so nothing is filled. Did you mean to add mask=?")
+        if not any(gap.getbbox() for gap in gaps):
+            log.warning("Nothing to fill: no pixel is white in mask= or, without one, transparent.")
         # A small pixel that a hole touches has been mixed with it, so it counts as missing.
         small = np.stack([np.asarray(gap.convert("F").resize(model.shape[:0:-1])) for gap in gaps])
         x = np.where(np.abs(small[:, None]) > 1, np.nan, _squeezed(read, model) / 255)

@@ -13,7 +13,7 @@ from ebm.errors import EBMError
 
 
 def find(section: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The callable that a section names, and its arguments. Null ones are left to their defaults."""
+    """The callable that a section names, and its arguments. Null ones keep their defaults."""
     name = section["_target_"]
     if name is not None and not name.startswith("ebm.") and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # where users keep their own network

@@ -31,7 +31,7 @@ def run(settings: Settings) -> None:
     model, rule = opened.model, opened.model.outlier_rule
     if math.isinf(rule.threshold(rate)):
         count = len(rule.calibration)
-        log.warning("Nothing can be flagged at %g with only %d calibration rows.", rate, count)
+        log.warning("Nothing can be flagged at %g with only %d held-out cases.", rate, count)
     if opened.has_images:
         from ebm.cli import images
 

@@ -104,7 +104,7 @@ def _resumed(settings: Settings) -> tuple[Path, dict[str, Any] | None, dict[str,
 
 
 def _settle(config: dict[str, Any], module: "EnergyModule", folder: Path) -> None:
-    """Fill in what was chosen, so that evaluate and resume work from anywhere and change nothing."""
+    """Fill in what was chosen, so that evaluate and resume repeat it, from anywhere."""
     schedule = module.schedule
     for key, value in config["data"].items():
         if value and is_location(key):

@@ -55,7 +55,7 @@ class ImageSplits:
     def summary(self) -> str:
         channels, height, width = self.shape
         counts = f"{len(self.train)} training, {len(self.val)} validation, {len(self.test)} test"
-        look = f"{width} × {height}, {'grey' if channels == 1 else 'colour'}"
+        look = f"height {height} and width {width}, {'grey' if channels == 1 else 'colour'}"
         return "\n".join([f"{counts} images of {look}", *self.notes])
 
 
@@ -120,7 +120,7 @@ def folder(
     colour: bool | None = None,
     seed: int = 0,
 ) -> ImageSplits:
-    """Each file is decoded once, into a temporary file that is mapped rather than held in memory."""
+    """Each file is decoded once, into a temporary file that is mapped, not held in memory."""
     if path is None:
         raise EBMError("data=images needs a folder: add data.path=FOLDER.")
     tests = list_images(test_path) if test_path else []
@@ -165,6 +165,8 @@ def _shape(files: list[Path], size: Any, colour: bool | None) -> tuple[int, int,
             f"data.size must be a side or [height,width], of {SMALLEST_SIDE} to {LARGEST_SIDE} "
             f"pixels, not {size!r}."
         )
+    if not isinstance(colour, bool | None):
+        raise EBMError(f"data.colour must be true or false, not {colour!r}.")
     sizes, tinted = [], False
     for file in files[:: len(files) // SURVEYED_FILES + 1]:
         with contextlib.suppress(UnreadableImage):

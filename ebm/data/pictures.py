@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,11 +25,16 @@ class UnreadableImage(EBMError):
     """One file is corrupt; the others may well be fine."""
 
 
+def printable(path: Path) -> str:
+    """A name that is not UTF-8 cannot be written to a table or a page as it is."""
+    return os.fsencode(path.as_posix()).decode(errors="backslashreplace")
+
+
 def list_images(folder: str | Path) -> list[Path]:
     """Every image at or below `folder`, in order of name, without hidden files and folders."""
     folder = Path(folder).expanduser()
     if not folder.exists():
-        raise EBMError(f"There is no folder {folder}.")
+        raise EBMError(f"There is no folder or file {folder}.")
     found = [
         path
         for path in (sorted(folder.rglob("*")) if folder.is_dir() else [folder])
@@ -48,7 +54,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             yield image
     except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
         reason = "not a known format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise UnreadableImage(f"Cannot read the image {path}: {reason}.") from error
+        raise UnreadableImage(f"Cannot read the image {printable(path)}: {reason}.") from error
 
 
 def open_image(path: Path, at_least: int | None = None) -> Image.Image:
@@ -58,6 +64,8 @@ def open_image(path: Path, at_least: int | None = None) -> Image.Image:
             stored.draft(None, (2 * at_least, 2 * at_least))
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255 rather than scale
+            if image.mode == "I" and stored.format != "PPM":
+                raise ValueError("32-bit integers do not say which value is white")
             values, top = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
             if not ((values >= 0) & (values <= top)).all():
                 raise ValueError(f"its pixels do not run from 0 to {top}")

@@ -73,6 +73,8 @@ def count_cells(path: str | Path) -> tuple[int, int] | None:
 def read_chunks(path: str | Path, form: Format) -> Iterator[pd.DataFrame]:
     """Frames indexed by data row. `attrs["named"]` says whether the file named its columns."""
     path = Path(path).expanduser()
+    if path.is_dir():
+        raise EBMError(f"{path} is a folder, not a table. A folder of pictures is for data=images.")
     if not path.is_file():
         raise EBMError(f"There is no file {path}.")
     readers = {

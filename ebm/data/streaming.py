@@ -1,4 +1,4 @@
-"""Tables too large for memory: a seeded subsample describes them, and training reads them in pools."""
+"""Tables too large for memory: described from a seeded subsample, and trained on in pools."""
 
 import hashlib
 from collections.abc import Callable

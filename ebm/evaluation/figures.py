@@ -175,7 +175,7 @@ def scatter(splits: Splits, samples: Mapping[str, Tensor]) -> Figure | None:
 
 
 def frequencies(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
-    """For a binary table: each column's mean and each pair's covariance, in samples against rows."""
+    """Each binary column's mean and each pair's covariance, in samples against rows."""
 
     def moments(x: Tensor) -> tuple[Tensor, Tensor]:
         x = x[:, :MOST_PAIRED_BITS].double()

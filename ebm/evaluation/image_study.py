@@ -26,8 +26,9 @@ QUALITY = (
     "Fréchet distance, precision and recall are taken between {count} samples and as many test "
     "images, in the features of {name} (test accuracy {accuracy:.1%}). This is not FID. Training "
     "images show what that many real images score. The KDE's samples are training images with "
-    "speckle. PSNR is the mean over images, for Gaussian noise of {sigma} on pixels of 0 to 1. Bits per dimension are for "
-    "dequantised 8-bit pixels; the EBM's come from its probability-flow ODE."
+    "speckle. PSNR is the mean over images, for Gaussian noise of {sigma} on pixels of 0 to 1. "
+    "Bits per dimension are for dequantised 8-bit pixels; the EBM's come from its probability-flow "
+    "ODE."
 )
 
 
@@ -190,6 +191,6 @@ def _verdict(metrics: dict[str, Any]) -> tuple[str, str]:
         ("win", "The EBM beats the baselines"),
     ][sum(wins)]
     return outcome, (
-        f"{opening}: {bits['ebm']:.2f} bits per dimension against {best:.2f}, and a Fréchet distance "
-        f"of {distances['ebm']:.1f} against the GMM's {distances['gmm']:.1f}."
+        f"{opening}: {bits['ebm']:.2f} bits per dimension against {best:.2f}, and a Fréchet "
+        f"distance of {distances['ebm']:.1f} against the GMM's {distances['gmm']:.1f}."
     )

@@ -66,7 +66,9 @@ class OutlierRule(Conformal):
             # Measured again directly, since the expanded square is inexact near zero.
             return (part[:, None] - landmarks[nearest]).norm(dim=2).mean(1)
 
-        return torch.stack([energy, energy - log_det, in_chunks(distance, rows, CHUNK_ROWS)], 1)
+        # A support's coordinates stretch its edge to infinity, and a row there is not strange.
+        unusual = energy - log_det if latent.transform.support else energy
+        return torch.stack([unusual, energy - log_det, in_chunks(distance, rows, CHUNK_ROWS)], 1)
 
     def scores(self, latent: Latent, schema: Schema, values: Tensor) -> Tensor:
         views = in_chunks(lambda rows: self._views(latent, schema, rows), values, 16 * CHUNK_ROWS)

@@ -2,7 +2,7 @@
 
 Likelihood is the wrong measure for images: a plain one is likelier than any that the model was
 trained on. So an image is described by how the network responds to it across the noise levels, and
-scored by its Mahalanobis distance from ordinary images. Too simple then counts as much as too rough.
+scored by its Mahalanobis distance from ordinary images. Too plain then counts like too rough.
 """
 
 from dataclasses import dataclass
@@ -46,7 +46,9 @@ class StrangerRule(Conformal):
         values, vectors = torch.linalg.eigh(z.T @ z / len(z))
         shrinkage = SHRINKAGE + (len(values) / len(z)) ** 2
         rule = cls(z[:0, 0], centre, vectors * (values + shrinkage).rsqrt() / spread[:, None])
-        return cls(rule.scores(untouched).sort().values, centre, rule.whitening)
+        scores = rule.scores(untouched).sort().values
+        usual = scores.median().clamp(min=1e-12)
+        return cls(scores / usual, centre, rule.whitening / usual)
 
     def scores(self, found: Tensor) -> Tensor:
         return ((found - self.centre) @ self.whitening).square().mean(1).sqrt()

@@ -18,8 +18,8 @@ class NonNegativeScoreMatching(Objective):
     """The mean of Σⱼ ½ h(xⱼ) sⱼ² + h(xⱼ) ∂ⱼsⱼ + h′(xⱼ) sⱼ, with s = −∇E.
 
     h vanishes at the edge, and with it the boundary term that biases plain score matching. With g
-    the distance to the nearer of `low` and `high`, `weight` chooses h = g² ("square"), min(g², cap²)
-    ("capped"), which heavy tails cannot dominate, or g itself ("box").
+    the distance to the nearer of `low` and `high`, `weight` chooses h = g² ("square"),
+    min(g², cap²) ("capped"), which heavy tails cannot dominate, or g itself ("box").
     """
 
     suits = ("bounded",)

@@ -54,7 +54,7 @@ class ContrastiveDivergence(Objective):
             state, size = State.at(flat, self.chains.to(x)), self.step_size.to(x)
             if self.guide:
                 self.guide = self.guide.to(x.device)
-                state, _ = Jump(Proposal(self.guide)).step(flat, state, generator)
+                state = Jump(Proposal(self.guide)).step(flat, state, generator)
             for _ in range(self.steps):
                 # As `Mover` does, but the step stays on the device.
                 sizes = size * jitter(state.value, generator)

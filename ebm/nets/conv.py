@@ -47,7 +47,10 @@ class Conv(nn.Module):
         lists = all(isinstance(sizes, list | tuple) and sizes for sizes in (widths, blocks))
         sizes = [dense, patch, *widths] if lists else [0]
         if not all(isinstance(size, int) and size > 0 for size in sizes):
-            raise EBMError("Conv needs lists of widths and blocks, and positive whole sizes.")
+            raise EBMError(
+                "Conv needs positive whole sizes, with lists such as [32,64] for widths and "
+                f"blocks, not widths={widths}, blocks={blocks}, dense={dense} and patch={patch}."
+            )
         self.arguments = {"shape": list(shape), "widths": list(widths), "blocks": list(blocks)}
         self.arguments |= {"dense": dense, "patch": patch}  # type: ignore[dict-item]
         self.register_buffer("frequencies", torch.linspace(0.15, 2.5, FREQUENCIES), False)

@@ -48,7 +48,7 @@ class Level:
 
     Noise widens standardised rows by k = √(1 + σ²). With `rescale` that is undone, so a Gaussian is
     exact at every σ, and a larger σ smooths the density without inflating it. With a `chart`,
-    the network sees bounded rows, and the energy includes the Jacobian that leads to them.
+    the network and the wall see bounded rows, and the energy includes their Jacobian.
     """
 
     net: nn.Module
@@ -79,20 +79,25 @@ class Level:
 
     def _chunk(self, y: Tensor) -> Tensor:
         y = y.clamp(-FARTHEST, FARTHEST)
-        value = energy(self.net, *self.inputs(y)).cpu().to(y) + self.wall(y)[0]
-        return value - self.chart(y)[1].to(y) if self.chart else value
+        value = energy(self.net, *self.inputs(y)).cpu().to(y)
+        if self.chart:
+            rows, log_det, _, _ = self.chart(y)
+            return value + (self.wall(rows)[0] - log_det).to(y)
+        return value + self.wall(y)[0]
 
     @torch.no_grad()
     def __call__(self, y: Tensor) -> Tensor:
         return in_chunks(self._chunk, y, CHUNK_ROWS) if len(y) else y[:, 0]
 
     @torch.no_grad()
-    def sweep(self, y: Tensor, *_: object) -> Derivatives:
+    def sweep(self, y: Tensor, *_ignored: object) -> Derivatives:
         y = y.clamp(-FARTHEST, FARTHEST)
-        found, (height, slope) = derivatives(self.net, *self.inputs(y)), self.wall(y)
+        found = derivatives(self.net, *self.inputs(y))
         value, gradient = found.value.cpu().to(y), found.gradient.cpu().to(y) * self.stretch
         if self.chart:
-            log_det, slopes, bends = self.chart(y)[1:]
-            value = value - log_det.to(y)
-            gradient = ((gradient * slopes - bends) @ self.chart.matrix.T).to(y)
+            rows, log_det, slopes, bends = self.chart(y)
+            height, slope = self.wall(rows)
+            gradient = ((gradient + slope) * slopes - bends) @ self.chart.matrix.T
+            return Derivatives(value + (height - log_det).to(y), gradient.to(y), None, None)
+        height, slope = self.wall(y)
         return Derivatives(value + height, gradient + slope, None, None)

@@ -52,7 +52,7 @@ def sweep(
     ends: list[Tensor],
     tape: Tape,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """E, ∂E/∂a₀, and Σ vᵀHv over the directions `v`, whose row axis may be 1, or else over `ends`."""
+    """E, ∂E/∂a₀, and Σ vᵀHv over the directions `v`, whose row axis may be 1, or over `ends`."""
     d = weights[-1].shape[1] - 1
     u, one = a[..., :d], a.new_ones(())
     for layer, (weight, bias) in enumerate(zip(weights[:-1], biases, strict=False)):

@@ -107,7 +107,7 @@ class Tangents:
 
 
 def along_every_axis(first: Tensor, last: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Ends for the Laplacian where d exceeds the width, with one tangent a unit rather than an axis.
+    """Ends for the Laplacian where d exceeds the width, with a tangent a unit, not an axis.
 
     The first layer sees the axes only through WWᵀ = LLᵀ, so L's columns serve as its tangents. In
     every other direction, only the head's quadratic curves.

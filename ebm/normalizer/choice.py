@@ -1,6 +1,8 @@
 """Quadrature, else importance sampling, else annealing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,9 +28,13 @@ EXPLORERS, ANNEALING_CHAINS = 4096, 512
 
 @torch.no_grad()
 def guided_log_z(
-    energy: Energy, guide: Mixture, samples: Tensor, seed: int | None, chains: int = 2048
+    energy: Energy,
+    guide: Mixture,
+    samples: Callable[[], Tensor],
+    seed: int | None,
+    chains: int = 2048,
 ) -> LogZ:
-    """`guide` roughly fits the density, and reverse annealing starts from `samples`."""
+    """`guide` roughly fits the density, and reverse annealing starts from `samples()`."""
     if guide.dim <= 2:
         return by_quadrature(energy, guide)
     generator, proposal = generator_for(seed, "normalizer"), Proposal(guide)
@@ -38,7 +44,7 @@ def guided_log_z(
         quick = by_importance(energy, proposal, generator)
     if quick.converged:
         return quick
-    return by_annealing(energy, proposal, samples.float(), chains, generator).after(quick)
+    return by_annealing(energy, proposal, samples().float(), chains, generator).after(quick)
 
 
 def explored_log_z(target: Target, seed: int) -> LogZ:
@@ -47,19 +53,17 @@ def explored_log_z(target: Target, seed: int) -> LogZ:
     The ladder finds thin ridges that the guide smooths over, and any mass that the network put
     where there are no data. Left uncounted, either would flatter the likelihood.
     """
-    guide, samples = target.proposal.mixture, torch.empty(0)
+    guide, generator = target.proposal.mixture, generator_for(seed, "explorers")
     if guide.dim > 2:
-        # Reverse annealing starts from a separate run: particles of one run are kin, and a guide
-        # fitted to some of them would favour the rest.
-        generator = generator_for(seed, "explorers")
-        samples, starts = (
-            Ladder().draw(target, n, generator) for n in (ANNEALING_CHAINS, EXPLORERS)
-        )
+        starts = Ladder().draw(target, EXPLORERS, generator)
         moved = run_chains(target.energy, starts, HMC(4), warmup=3, draws=4, seed=seed, thin=2)
         rows = moved.draws.flatten(0, 1).unique(dim=0)
         size = max(1, min(48, len(rows) // (guide.dim * max(guide.dim, 20))))
         fitted = GMM(size, ridge=0.005, restarts=1, tol=3e-3).fit(rows).mixture_
         guide = guide.joined(fitted, 0.6 if size > 8 else 0.3)
+    # Reverse annealing starts from a separate run: particles of one run are kin, and a guide
+    # fitted to some of them would favour the rest.
+    samples = partial(Ladder().draw, target, ANNEALING_CHAINS, generator)
     return guided_log_z(target.energy, guide, samples, seed, ANNEALING_CHAINS)
 
 
@@ -71,7 +75,9 @@ def estimate_log_z(energy: Energy, samples: Any, seed: int | None = 0) -> LogZ:
     """
     rows, held = tuning_split(finite_rows(samples), None, seed)
     transform, guide = rough_fit(rows, held, ("whiten", "warp"), seed)
-    return guided_log_z(Transformed(energy, transform), guide, transform.forward(held)[0], seed)
+    return guided_log_z(
+        Transformed(energy, transform), guide, lambda: transform.forward(held)[0], seed
+    )
 
 
 @dataclass(frozen=True)

@@ -47,9 +47,9 @@ def flow_log_density(
     Hutchinson's estimate, from a `probe(rows)` of ±1 for each step. This is the density of what the
     flow samples, whether or not the levels of E agree with one another.
 
-    Each row shortens its own steps as it needs. Far from the data the flow can run away, and the row
-    then counts as one that it never samples. So that every row has a finite value, a minute share of
-    the mass goes to a unit Gaussian.
+    Each row shortens its own steps as it needs. Far from the data the flow can run away, and the
+    row then counts as one that it never samples. So that every row has a finite value, a minute
+    share of the mass goes to a unit Gaussian.
     """
     d, (low, high) = y[0].numel(), map(math.log, ends)
     longest, u = (high - low) / steps * (1 + 1e-5), y / math.hypot(1, ends[0])

@@ -62,14 +62,19 @@ def patched(energy: Energy, proposal: Proposal, generator: torch.Generator) -> P
     return Proposal(proposal.mixture.joined(patch.mixture_, 0.25))
 
 
-def by_importance(energy: Energy, proposal: Tractable, generator: torch.Generator) -> LogZ:
+def by_importance(
+    energy: Energy,
+    proposal: Tractable,
+    generator: torch.Generator,
+    wanted_stderr: float = WANTED_STDERR,
+) -> LogZ:
     log_weights = torch.empty(0, dtype=torch.float64)
     for rounds in range(1, MOST_ROUNDS + 1):
         fresh = importance_log_weights(energy, proposal, proposal.sample(ROUND_DRAWS, generator))
         log_weights = torch.cat([log_weights, fresh])
         (value, stderr), size = log_mean_weight(log_weights), effective_size(log_weights)
         hopeless = not size * MOST_ROUNDS / rounds > SMALLEST_EFFECTIVE_SIZE / 10
-        if stderr < WANTED_STDERR or hopeless:
+        if stderr < wanted_stderr or hopeless:
             break
     k, limit = pareto_k(log_weights), min(1 - 1 / math.log10(len(log_weights)), 0.7)
     failure = None

@@ -55,7 +55,7 @@ class InformedFlip:
 class WithPairs:
     """A single flip by `kernel`, then a Metropolis flip of two nearby bits at once.
 
-    Columns of a one-hot code lie side by side, and no single flip leads from one category to another.
+    Columns of a one-hot code lie side by side, and no single flip changes the category.
     """
 
     kernel: GibbsFlip | InformedFlip = field(default_factory=InformedFlip)

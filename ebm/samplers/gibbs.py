@@ -15,15 +15,15 @@ from ebm.samplers.jump import Jump
 from ebm.samplers.proposal import bridge
 from ebm.samplers.strategies import in_crowds
 
-TEMPERATURES, JUMPS, MOST_FLIPS = 32, 8, 256
+TEMPERATURES, JUMPS, TRIES, MOST_FLIPS = 32, 8, 4, 256
 
 
 @dataclass(frozen=True)
 class Gibbs:
     """Temper from a Bernoulli mixture to the energy, resampling on the way, then flip bits.
 
-    Each of the two stages makes `sweeps` proposals for every column up to 256, by `InformedFlip` or, without
-    `informed`, by plain Gibbs updates. A few global jumps part the copies that resampling made.
+    Each of the two stages makes `sweeps` proposals for every column up to 256, by `InformedFlip`
+    or, without `informed`, by plain Gibbs updates. Global jumps part the copies left by resampling.
     """
 
     sweeps: int = 2
@@ -43,7 +43,7 @@ class Gibbs:
             state, log_weights = anneal(path, start, mover, moves, resampling=True)
             state = state.take(resample(log_weights, size, generator))
             for _ in range(JUMPS):
-                state, _ = Jump(guide).step(energy, state, generator)
+                state = Jump(guide, TRIES).step(energy, state, generator)
                 for _ in range(math.ceil(flips / JUMPS)):
                     state = mover.move(energy, state)
             return state.x

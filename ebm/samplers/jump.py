@@ -6,23 +6,33 @@ import torch
 from torch import Tensor
 
 from ebm.derivatives import Energy
+from ebm.derivatives import energy as value_of
+from ebm.nets.level import CHUNK_ROWS
 from ebm.samplers.mala import MALA
 from ebm.samplers.proposal import Tractable
-from ebm.samplers.state import State, metropolis
+from ebm.samplers.state import State, acceptance
+from ebm.tensors import in_chunks, uniform_like
 
 
 @dataclass(frozen=True)
 class Jump:
-    """Propose a fresh draw from `proposal`. Unlike a local move, it can cross between modes."""
+    """Propose `tries` fresh draws in turn. Unlike a local move, this can cross between modes."""
 
     proposal: Tractable
+    tries: int = 1
 
-    def step(
-        self, energy: Energy, state: State, generator: torch.Generator
-    ) -> tuple[State, Tensor]:
-        proposed = State.at(energy, self.proposal.sample(len(state.x), generator).to(state.x))
-        gains = [self.proposal(each.x) - each.value for each in (proposed, state)]
-        return metropolis(state, proposed, gains[0] - gains[1], generator)
+    def step(self, energy: Energy, state: State, generator: torch.Generator) -> State:
+        """The draws do not depend on the state, so all tries share one pass, with no gradient."""
+        x, n = state.x, len(state.x)
+        drawn = self.proposal.sample(self.tries * n, generator).to(x)
+        gains = self.proposal(drawn) - in_chunks(
+            lambda rows: value_of(energy, rows), drawn, CHUNK_ROWS
+        )
+        held = self.proposal(x) - state.value
+        for rows, gain in zip(drawn.split(n), gains.split(n), strict=True):
+            moves = uniform_like(gain, generator) < acceptance(gain - held)
+            x, held = torch.where(moves[:, None], rows, x), torch.where(moves, gain, held)
+        return State.at(energy, x)
 
 
 @dataclass(frozen=True)
@@ -30,10 +40,11 @@ class Guided:
     """A `Jump`, then a MALA step: far quicker to mix than either, given a fair proposal."""
 
     proposal: Tractable
+    tries: int = 4
     target_acceptance: float = MALA.target_acceptance
 
     def step(
         self, energy: Energy, state: State, size: Tensor, generator: torch.Generator
     ) -> tuple[State, Tensor]:
-        state, _ = Jump(self.proposal).step(energy, state, generator)
+        state = Jump(self.proposal, self.tries).step(energy, state, generator)
         return MALA().step(energy, state, size, generator)

@@ -76,7 +76,7 @@ class Ladder:
             x = start.sample(particles, generator)
             state, log_weights = anneal(path, x, mover, self.moves, resampling=True)
             state = state.take(resample(log_weights, particles, generator))
-            mover.kernel = Guided(target.proposal)
+            mover.kernel = Guided(target.proposal, tries=1)
             for _ in range(self.jumps):
                 state = mover.move(target.energy, state, gain=0.2)
             return state.x

@@ -36,7 +36,7 @@ class Path:
 class Replayed:
     """Work on a batch, recorded once as a CUDA graph.
 
-    A step is hundreds of small kernels, and launching them one by one takes far longer than they do.
+    A step is hundreds of small kernels, and launching them takes far longer than they do.
     """
 
     def __init__(self, work: Callable[[Tensor], dict[str, Tensor]]) -> None:

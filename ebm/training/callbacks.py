@@ -16,7 +16,7 @@ PICTURES_A_RUN = 4
 
 
 class Checkpoints(lightning.Callback):
-    """last.ckpt after every validation and on a stop; best.ckpt after each validation that improves.
+    """last.ckpt after every validation and on a stop; best.ckpt after each that improves.
 
     Every rank takes part, since each has state of its own, but only rank 0 writes.
     """

@@ -1,4 +1,4 @@
-"""Where a step's rows come from. They are drawn with the step's seed, so no loader has any state."""
+"""Where a step's rows come from. The step's seed draws them, so no loader has any state."""
 
 from collections.abc import Callable
 from typing import Protocol

@@ -20,6 +20,7 @@ from ebm.training.module import EnergyModule
 from ebm.training.progress import ProgressBar
 from ebm.training.tables import RealProblem
 from ebm.training.team import StopRequests, Team, layout
+from ebm.training.validation import FINAL_DRAWS
 
 log = logging.getLogger(__name__)
 
@@ -131,8 +132,13 @@ def finish(module: EnergyModule, anchor: bool = False, device: Any = "cpu") -> A
             "Training diverged: no step improved on the untrained network. "
             "Try a lower optim.lr, or check the network."
         )
+    if module.best_step == 0:
+        log.warning("No step improved on the untrained network, so that is the one kept.")
     module = _or_anchored(module) if anchor else module
     net = module.averaged.to(device if module.problem.splits.kind == "images" else "cpu")
     net.load_state_dict(module.best_weights)
-    sigmas, seed = module.reading_sigmas(), module.schedule.seed
-    return module.problem.finished(net, module.verdict.sigma, sigmas, module.ladder, seed)
+    problem, sigma, sigmas = module.problem, module.verdict.sigma, module.reading_sigmas()
+    if isinstance(problem, RealProblem) and len(sigmas) > 1:
+        sigma = problem.judge(sigmas, module.schedule.seed, FINAL_DRAWS)(net, sigma).sigma
+    problem.calibrate(model := problem.model(net, sigma, module.ladder))
+    return model

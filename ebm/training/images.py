@@ -1,4 +1,4 @@
-"""Images as a problem: less their mean, over one scale, and judged by how well they are denoised."""
+"""Images as a problem: less their mean, over one scale, and judged by denoising."""
 
 import math
 from dataclasses import dataclass
@@ -80,15 +80,7 @@ class ImageProblem:
         assert ladder is not None
         return ImageModel(net, *self.geometry, ladder.ends)
 
-    def finished(
-        self,
-        net: nn.Module,
-        sigma: float,
-        sigmas: list[float],
-        ladder: NoiseLadder | None,
-        seed: int,
-    ) -> ImageModel:
-        model, splits = self.model(net, sigma, ladder), self.splits
+    def calibrate(self, model: ImageModel) -> None:
+        splits = self.splits
         ordinary = torch.cat([splits.val, splits.train])[:MOST_ORDINARY]
         model.calibrate(splits.take(ordinary), splits.take(splits.test[:MOST_CALIBRATING]))
-        return model

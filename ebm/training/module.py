@@ -48,7 +48,7 @@ class Schedule:
 
 
 class EnergyModule(lightning.LightningModule):
-    """A "batch" is a short range of steps; rows and noise come from the seed, the step and the rank.
+    """A "batch" is a short range of steps; rows and noise come from the seed, step and rank.
 
     That spreads Lightning's cost a batch, needs no DataLoader, and lets a run resume exactly.
     """

@@ -42,7 +42,7 @@ KINDS: dict[str, tuple[Any, str, str, str]] = {
 
 @dataclass(frozen=True)
 class Plan:
-    """Whatever is omitted follows from the data. A given network or loss is copied, never changed."""
+    """Whatever is omitted follows from the data. A given network or loss is only copied."""
 
     model: Any = None  # a module, or a function that builds one
     arguments: Mapping[str, Any] = field(default_factory=dict)

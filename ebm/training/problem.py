@@ -1,4 +1,4 @@
-"""The data as a network meets it. Each kind of data has a problem; training knows only this face."""
+"""The data as a network meets it. Each kind has a problem, and training knows only this face."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -49,12 +49,5 @@ class Problem(Protocol):
 
     def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> Model: ...
 
-    def finished(
-        self,
-        net: nn.Module,
-        sigma: float,
-        sigmas: list[float],
-        ladder: NoiseLadder | None,
-        seed: int,
-    ) -> Model:
-        """The model, with p-values calibrated on the test rows."""
+    def calibrate(self, model: Any) -> None:
+        """Set up its outlier scores, with p-values from the test rows."""

@@ -30,6 +30,7 @@ from ebm.training.validation import DRAWS, FINAL_DRAWS, Validator
 from ebm.transforms.support import Support
 from ebm.transforms.transform import Transform
 
+HEAVY_TAIL = 10  # the 99th percentile over the median; an exponential has 6.6
 CANDIDATES = ("whiten", "warp", "fine")
 CHUNK_ROWS, MOST_GUIDE_ROWS = 2**16, 20_000
 
@@ -71,11 +72,10 @@ class _Table:
     def ladder(self, noise: NoiseLadder) -> NoiseLadder:
         return noise
 
-    def _calibrated(self, model: Any) -> Any:
+    def calibrate(self, model: Any) -> None:
         splits = self.splits
         if len(splits.test):
             model.calibrate(torch.cat([splits.val.values, splits.train.values]), splits.test.values)
-        return model
 
 
 @dataclass
@@ -106,8 +106,7 @@ class RealProblem(_Table):
 
     @cached_property
     def wall(self) -> Wall:
-        support = self.transform.support
-        return Wall.around(self.transform.forward(self.splits.train.x)[0] if support else self.rows)
+        return Wall.around(self.rows)
 
     @property
     def recipe(self) -> Recipe:
@@ -115,7 +114,7 @@ class RealProblem(_Table):
 
     def network_rows(self, x: Tensor) -> Tensor:
         support = self.transform.support
-        return (x / support.scale if support else self.transform.forward(x)[0]).float()
+        return (support.compressed(x) if support else self.transform.forward(x)[0]).float()
 
     def _coordinates(self, values: Tensor, generator: torch.Generator) -> Tensor:
         schema, transform = self.splits.schema, self.transform
@@ -153,18 +152,6 @@ class RealProblem(_Table):
         latent = Latent(self.transform, self.level(net, sigma), self.guide, top)
         return Density(self.splits.schema, latent, len(self.rows))
 
-    def finished(
-        self,
-        net: nn.Module,
-        sigma: float,
-        sigmas: list[float],
-        ladder: NoiseLadder | None,
-        seed: int,
-    ) -> Density:
-        if len(sigmas) > 1:
-            sigma = self.judge(sigmas, seed, FINAL_DRAWS)(net, sigma).sigma
-        return self._calibrated(self.model(net, sigma, ladder))
-
 
 def _support(splits: Splits, loss: NonNegativeScoreMatching, scaled: bool) -> Support:
     """The loss's edges, moved out to the far side of a rounded or heaped value's cell."""
@@ -184,8 +171,13 @@ def _support(splits: Splits, loss: NonNegativeScoreMatching, scaled: bool) -> Su
             )
         edges.append(torch.stack([column.encode(a, -0.5), column.encode(b, 0.5)]))
     low, high = torch.stack(edges, 1)
-    scale = (x - low).square().mean(0).sqrt() if scaled else torch.ones_like(low)
-    return Support(low, high, scale)
+    as_given = Support(low, high, torch.ones_like(low), torch.full_like(low, math.inf))
+    if not scaled:
+        return as_given
+    middle, far = (x[:MOST_GUIDE_ROWS] - low).quantile(x.new_tensor([0.5, 0.99]), dim=0)
+    heavy = (far > HEAVY_TAIL * middle) & high.isinf()
+    bent = replace(as_given, knee=torch.where(heavy, middle / 2, math.inf))
+    return replace(bent, scale=(bent.compressed(x) - low).square().mean(0).sqrt())
 
 
 @dataclass
@@ -224,13 +216,3 @@ class BinaryProblem(_Table):
 
     def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> BinaryDensity:
         return BinaryDensity(self.splits.schema, self.level(net, 0), self.geometry, len(self.rows))
-
-    def finished(
-        self,
-        net: nn.Module,
-        sigma: float,
-        sigmas: list[float],
-        ladder: NoiseLadder | None,
-        seed: int,
-    ) -> BinaryDensity:
-        return self._calibrated(self.model(net, sigma, ladder))

@@ -65,7 +65,7 @@ class Team:
 
 
 def layout(options: dict[str, Any]) -> dict[str, Any]:
-    """Trainer options with the processes counted: as typed, else as torchrun or SLURM began them."""
+    """Trainer options with the processes counted: as typed, else as torchrun or SLURM says."""
     strategy, env = options.get("strategy", "auto"), os.environ
     if strategy not in ("auto", "ddp"):
         raise EBMError(f"trainer.strategy must be auto or ddp, not {strategy!r}.")

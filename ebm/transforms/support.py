@@ -14,12 +14,20 @@ class Support:
     """t = log(x − low) on a half-line, and log((x − low) / (high − x)) in a box.
 
     Chains and importance draws move in t, so they cannot leave the support. The network itself
-    sees x / `scale`, whose edges are where the data's are.
+    sees x / `scale`, whose edges are where the data's are. Scaling alone would leave most rows of
+    a heavy-tailed column crowded at its edge, so there the distance from the edge is first made
+    logarithmic beyond `knee`.
     """
 
     low: Tensor
     high: Tensor  # infinite on a half-line
     scale: Tensor
+    knee: Tensor  # infinite for a column that is only scaled
+
+    def compressed(self, x: Tensor) -> Tensor:
+        """The network's rows."""
+        bent = self.low + self.knee * ((x - self.low).clamp(min=0) / self.knee).log1p()
+        return torch.where(self.knee.isinf(), x, bent) / self.scale
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """t, and log dt/dx, which is −∞ outside the support."""
@@ -49,7 +57,9 @@ class Chart:
     shift: Tensor
 
     def __call__(self, y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The network's rows, log det ∂x/∂t, and the derivatives of both by t."""
-        x, log_slope, bend = self.support.unfolded(y.double() @ self.matrix + self.shift)
-        scale = self.support.scale
-        return x / scale, log_slope.sum(1), log_slope.exp() / scale, bend
+        """The network's rows, their log Jacobian up to a constant, and the derivatives of both by t."""
+        support = self.support
+        x, log_slope, bend = support.unfolded(y.double() @ self.matrix + self.shift)
+        bend = bend - log_slope.exp() / (support.knee + x - support.low)
+        log_slope = log_slope - ((x - support.low) / support.knee).log1p()
+        return support.compressed(x), log_slope.sum(1), log_slope.exp() / support.scale, bend
