@@ -57,7 +57,7 @@ class Chart:
     shift: Tensor
 
     def __call__(self, y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The network's rows, their log Jacobian up to a constant, and the derivatives of both by t."""
+        """The network's rows, their log Jacobian less a constant, and the slopes of both in t."""
         support = self.support
         x, log_slope, bend = support.unfolded(y.double() @ self.matrix + self.shift)
         bend = bend - log_slope.exp() / (support.knee + x - support.low)
