@@ -63,6 +63,26 @@ def contestants(name, twin):
     }
 
 
+def our_paths(net, loss, x, compiled=False):
+    """The one named ebm is the path that a default run takes on this device."""
+    from ebm.training.acceleration import Replayed
+
+    paths = {"ebm": backward(net, partial(loss, net, x))}
+    if DEVICE == "cuda":
+        graph = Replayed(lambda rows: torch.autograd.grad(loss(net, rows), list(net.parameters())))
+        graph(x)
+        return {"ebm": partial(graph, x), "with no CUDA graph": paths["ebm"]}
+    if compiled:
+        torch.compiler.reset()
+        paths["compiled"] = backward(net, partial(torch.compile(loss, dynamic=False), net, x))
+    return paths
+
+
+def other_paths(times, best):
+    others = [name for name in times if name not in ("ebm", "ebmkit", "torchebm")]
+    return [f"{name}: {times[best] / times[name]:.1f}×" for name in others]
+
+
 def losses():
     from ebm.nets import MLP
 
@@ -73,13 +93,10 @@ def losses():
         torch.testing.assert_close(twin(x), net(x), rtol=1e-4, atol=1e-4)
         ours, peers = contestants(name, twin)
         steps = {peer: backward(twin, partial(loss, x)) for peer, loss in peers.items()}
-        steps["ebm"] = backward(net, partial(ours, net, x))
-        if d <= width and not OPTIONS.eager:
-            torch.compiler.reset()
-            steps["compiled"] = backward(net, partial(torch.compile(ours, dynamic=False), net, x))
+        steps |= our_paths(net, ours, x, compiled=d <= width and not OPTIONS.eager)
         times = race(steps)
         best = min(peers, key=times.get)
-        notes = [f"compiled: {times[best] / times['compiled']:.1f}×"] if "compiled" in times else []
+        notes = other_paths(times, best)
         if name == "exact" and d > 10:
             notes.append(
                 f"{exact_flops(d, width) / times['ebm'] / product_rate():.0%} of the product rate"
@@ -111,19 +128,18 @@ def product_rate():
 
 def images():
     from ebm.nets import Conv
+    from ebm.training.acceleration import has_bfloat16
 
     for shape in ((1, 28, 28), (3, 32, 32)):
         net, x = Conv(shape).to(DEVICE), torch.randn(64, *shape, device=DEVICE)
         ours, peers = contestants("dsm", AtLevel(net, 0.1))
-        for low in (False, True):
-            cast = torch.autocast(DEVICE, torch.bfloat16, enabled=low)
-            every = peers | {"ebm": partial(ours, net)}
-            times = race({n: backward(net, partial(cast(loss), x)) for n, loss in every.items()}, 4)
-            best, work = (
-                min(peers, key=times.get),
-                f"Images {shape}, {'bfloat16' if low else 'float32'}",
-            )
-            row(work, 64 / times["ebm"], 64 / times[best], best, "/s", rate=True)
+        for numbers in ("float32", "bfloat16")[: 1 + has_bfloat16(DEVICE)]:
+            cast = torch.autocast(DEVICE, torch.bfloat16, numbers != "float32", cache_enabled=False)
+            steps = {name: backward(net, partial(cast(loss), x)) for name, loss in peers.items()}
+            times = race(steps | our_paths(net, cast(ours.forward), x), 4)
+            best, work = min(peers, key=times.get), f"Images {shape}, {numbers}"
+            note = "; ".join(other_paths(times, best))
+            row(work, 64 / times["ebm"], 64 / times[best], best, "/s", note, rate=True)
 
 
 def peak_megabytes(who, d):

@@ -94,7 +94,9 @@ def test_the_anchored_network_starts_as_its_mixture_and_its_sweeps_are_right(sli
     torch.testing.assert_close(*pair)
 
 
-def test_large_float32_products_agree_with_float64():
+@pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
+def test_large_float32_products_agree_with_float64(monkeypatch, onednn):
+    monkeypatch.setattr("ebm.nets.products.PREFERS_ONEDNN", onednn)
     net, x = scrambled(MLP(10, 128, 3), 0.1), torch.randn(256, 10)
     single = torch.autograd.grad(ExactScoreMatching()(net, x), list(net.parameters()))
     double = torch.autograd.grad(

@@ -55,7 +55,8 @@ class MLP(nn.Module):
 
     def _inputs(self, y: Tensor, sigma: Tensor | float | None) -> tuple[Tensor, Tensor]:
         """a₀, and the factors (1 + σ²/k²)^−½, of which the first turns y into u."""
-        sigma = torch.as_tensor(0.0 if sigma is None else sigma, dtype=y.dtype, device=y.device)
+        # A number is filled in on the device: copying it there would wait for the device.
+        sigma = sigma.to(y) if isinstance(sigma, Tensor) else y.new_full((), sigma or 0.0)
         factors = (sigma.square().expand(len(y))[:, None] * self.knees + 1).rsqrt()
         return torch.cat(
             [y.reshape(len(y), self.dim) * factors[:, :1], 2 * factors - 1], 1

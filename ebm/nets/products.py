@@ -1,23 +1,22 @@
 """Matrix products for the sweeps, with a leading axis of ensemble members.
 
-torch sends float32 products on the CPU to MKL, which runs at under half of oneDNN's rate on AMD
-processors, so large single products go to oneDNN instead. The choice rests on shapes and processor
-features, never on timing, so that a seed repeats.
+torch sends float32 products on the CPU to MKL. That is the faster library on Intel's processors, but
+runs at under half of oneDNN's rate on AMD's, so there large single products go to oneDNN. The choice
+rests on shapes and processor features, never on timing, so that a seed repeats.
 """
 
 import torch
 from torch import Tensor
 
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
-    torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-)
+_IS_AMD = torch.cpu.get_capabilities().get("sse4a", False)  # Intel never took up these instructions
+PREFERS_ONEDNN = _IS_AMD and torch.backends.mkldnn.is_available()
 # Multiplications a member below which oneDNN's cost per call outweighs its rate.
 SMALLEST_PRODUCT = 2**21
 SMALLEST_OUTER_SUM = 2**24
 
 
 def _suits_onednn(x: Tensor, columns: int, smallest: int) -> bool:
-    large = HAS_ONEDNN and len(x) == 1 and x.numel() * columns >= smallest
+    large = PREFERS_ONEDNN and len(x) == 1 and x.numel() * columns >= smallest
     return large and x.is_cpu and x.dtype == torch.float32
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ebm.nets.products import add_outer_sum, linear
 
-CHUNK_VALUES = 2**19
+CHUNK_VALUES = 2**18
 # Beyond this, the adjoint repeats each chunk's sweep, a fifth slower, so that memory stays flat.
 MOST_KEPT_VALUES = 2**25
 

@@ -60,7 +60,7 @@ def has_bfloat16(device: str) -> bool:
     """In hardware: emulated, it is far slower than float32."""
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def choose_path(

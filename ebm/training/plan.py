@@ -20,7 +20,7 @@ from ebm.losses.objective import Objective
 from ebm.nets import MLP, Conv, make_network
 from ebm.nets.inspection import check_network
 from ebm.training import fit
-from ebm.training.acceleration import Path, choose_path
+from ebm.training.acceleration import Path, choose_path, has_bfloat16
 from ebm.training.images import ImageProblem
 from ebm.training.module import EnergyModule, Schedule
 from ebm.training.problem import Problem
@@ -148,7 +148,9 @@ def _schedule(problem: Problem, net: nn.Module, plan: Plan, loss: Objective) -> 
     batch_size = wanted.batch_size or recipe.member_batch * members
     # A convolution's curvature costs a sweep for every direction, and so for every pixel.
     cost = problem.probe[0].numel() / 4 if isinstance(net, Conv) and loss.takes_axes else 1
-    steps = plan.max_steps or math.ceil(min(recipe.steps / cost, plan.most_default_steps))
+    slow = plan.device == "cpu" and not has_bfloat16("cpu")
+    usual = min(recipe.steps, recipe.most_slow_steps) if slow else recipe.steps
+    steps = plan.max_steps or math.ceil(min(usual / cost, plan.most_default_steps))
     interval = plan.val_check_interval or max(25, math.ceil(steps / VALIDATIONS))
     return Schedule(
         steps,

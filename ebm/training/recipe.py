@@ -34,6 +34,7 @@ class Recipe:
     member_batch: int
     steps: int
     weight_decay: float
+    most_slow_steps: float = math.inf  # on a CPU without bfloat16
 
     @classmethod
     def for_table(cls, rows: int, dim: int) -> "Recipe":
@@ -54,7 +55,8 @@ class Recipe:
     def for_images(cls, rows: int, shape: tuple[int, ...]) -> "Recipe":
         """At most about ten minutes on two cores, whatever the size of the images."""
         slower = max(1.0, math.prod(shape) / 784) ** 0.25
-        return cls(_mlp(256, 4, 1), 64, min(round(7500 / slower), 300 + 2 * rows), 0.0)
+        steps = min(round(7500 / slower), 300 + 2 * rows)
+        return cls(_mlp(256, 4, 1), 64, steps, 0.0, 3600 / slower)
 
 
 def _mlp(width: int, depth: int, members: int) -> dict[str, int]:
