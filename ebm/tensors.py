@@ -65,4 +65,13 @@ def sample_count(n: Any) -> int:
 
 def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor, rows: int) -> Tensor:
     """Apply a row-wise function a few rows at a time, to stay in cache and in memory."""
-    return torch.cat([function(chunk) for chunk in x.split(max(1, rows))])
+    rows = max(1, rows)
+    first = function(x[:rows])
+    if len(x) <= rows:
+        return first
+    # Small results kept in a list would pin the freed blocks between them: gigabytes, with glibc.
+    results = first.new_empty(len(x), *first.shape[1:])
+    results[:rows] = first
+    for start in range(rows, len(x), rows):
+        results[start : start + rows] = function(x[start : start + rows])
+    return results
