@@ -7,6 +7,7 @@ import http.client
 import io
 import statistics
 import tempfile
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -135,7 +136,11 @@ def folder(
             return error
 
     notes, everything = [], files + tests
-    with tempfile.TemporaryFile() as cache, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with (
+        tempfile.TemporaryFile() as cache,
+        warnings.catch_warnings(),  # the threads' own would leave each other's filters behind
+        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+    ):
         for start in range(0, len(everything), CHUNK_FILES):
             chunk = everything[start : start + CHUNK_FILES]
             for number, pixels in enumerate(pool.map(decoded, chunk), start):
