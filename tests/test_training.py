@@ -7,9 +7,12 @@ from helpers import Conditioned, Plain, Quadratic, splits_of, trained
 
 import ebm
 from ebm import catalog
+from ebm.data.images import digits
 from ebm.data.toys import toy
 from ebm.errors import EBMError
 from ebm.losses import ExactScoreMatching, FixedNoise, NoiseLadder, NoNoise
+from ebm.training.optimizer import Optimizer
+from ebm.training.plan import Plan, build
 
 
 def kl_from_truth(density, splits):
@@ -90,6 +93,19 @@ def test_a_seed_repeats_and_leaves_the_global_stream_alone():
     first, again, other = (trained(splits, 30, seed=seed).sample(5, seed=0) for seed in (0, 0, 1))
     assert np.array_equal(first, again) and not np.array_equal(first, other)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("name", ["exact", "ssm", "dsm", "nonnegative", "images"])
+def test_an_update_never_reads_a_value_back_from_its_device(name, monkeypatch):
+    """Meta tensors hold no values and do not mix with the CPU's, so this needs no GPU."""
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda kind: False)  # it rejects "meta"
+    loss = None if name == "images" else catalog.named("loss", name)()
+    module = build(splits_of(torch.rand(100, 3)) if loss else digits(), Plan(loss=loss)).to("meta")
+    optimizer = Optimizer(module.net, module.loss, 0.1, module.team)
+    rows = module.problem.feed(optimizer.gradient, 0, module.team).draw(0, 16)
+    optimizer.differentiate(sum(module.noise.terms(module.loss, module.net, rows).values()))
+    optimizer.step(0.1)
+    assert rows.is_meta and optimizer.norm.is_meta
 
 
 def test_divergence_is_an_error():
