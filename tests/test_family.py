@@ -216,6 +216,23 @@ def test_a_few_flips_are_unbiased_for_all():
     )
 
 
+def test_the_chains_of_ratio_matching_raise_a_well_that_flips_and_the_guide_miss():
+    class Well(torch.nn.Module):
+        """Independent bits, which slope down to a deep well at the row of all ones."""
+
+        depth = torch.tensor(30.0, requires_grad=True)
+
+        def forward(self, x):
+            return -2 * x.sum(1) - self.depth * x.bool().all(1)
+
+    guide, x = Bits(torch.zeros(1), torch.full((1, 16), -3.0)), torch.zeros(32, 16)
+    loss, net = RatioMatching(), Well()
+    assert torch.autograd.grad(loss(net, x), net.depth)[0] == 0
+    loss.prepare(guide, 32)
+    slopes = [torch.autograd.grad(loss(net, x), net.depth)[0] for _ in range(20)]
+    assert slopes[0] == 0 and slopes[-1] == pytest.approx(1, abs=0.05)
+
+
 def total_variation(x, energy):
     counts = (x @ 2.0 ** torch.arange(4)).long().flatten().bincount(minlength=16)
     return float((counts / counts.sum() - (-energy(all_rows(4))).softmax(0)).abs().sum() / 2)

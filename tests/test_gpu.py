@@ -12,16 +12,14 @@ from ebm.training.plan import Plan, build
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("width", [2, 16])
-def test_a_replayed_run_follows_the_plain_one(width):
+@pytest.mark.parametrize("sizes", [{"width": 2}, {"width": 16}, {"depth": 1}])
+def test_a_replayed_run_follows_the_plain_one(sizes):
     def weights(replay):
         loss, x = (
             catalog.named("loss", "exact")(),
             torch.linspace(0, 99, 900).view(-1, 3).sin() ** 3,
         )
-        module = build(
-            splits_of(x), Plan(None, {"width": width}, loss, max_steps=20, device="cuda")
-        )
+        module = build(splits_of(x), Plan(None, sizes, loss, max_steps=20, device="cuda"))
         assert module.path.replay
         module.path = replace(module.path, replay=replay)
         fit.run(module, accelerator="gpu")

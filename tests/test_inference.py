@@ -12,6 +12,7 @@ from scipy import stats
 from ebm.baselines.mixture import Mixture
 from ebm.density import Density
 from ebm.errors import NormalizerError
+from ebm.inference.conformal import Conformal
 from ebm.inference.latent import Latent
 from ebm.nets.level import Level, Wall
 from ebm.normalizer import LogZ
@@ -75,6 +76,13 @@ def test_p_values_are_uniform_and_blame_finds_the_cell(density):
     strange = MEAN + np.array([0, 0, 8])
     assert density.p_value(strange) == 1 / 2001
     assert density.blame(strange).argmax() == 2
+
+
+def test_equal_scores_tie_whatever_their_rounding():
+    rule = Conformal(torch.tensor([0.0, 1.0, 1.0, 1.0]).double())
+    scores = 1 + torch.tensor([-1e-12, 0, 1e-12, 1e-3], dtype=torch.float64)
+    assert rule.p_values(scores).tolist() == [0.8, 0.8, 0.8, 0.2]
+    assert (scores > rule.threshold(0.2)).tolist() == [False, False, False, True]
 
 
 def test_without_a_normaliser_only_the_energy_is_given(density):

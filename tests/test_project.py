@@ -101,7 +101,8 @@ def test_the_wheel_trains_and_samples_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
 
     def run(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(site)}
+        paths = [str(site), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         return subprocess.check_output(
             [sys.executable, *arguments], cwd=tmp_path, env=environment, text=True
         )

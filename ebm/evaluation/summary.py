@@ -52,7 +52,7 @@ def verdict(metrics: dict[str, Any]) -> tuple[str, str]:
 def log_z_line(metrics: dict[str, Any]) -> str:
     log_z = metrics["log_z"]
     found = log_z["diagnostics"].items()
-    details = "".join(f", {k.replace('_', ' ')} {v:.{0 if v > 99 else 2}f}" for k, v in found)
+    details = "".join(f", {k.replace('_', ' ')} {v:.{0 if v > 9 else 2}f}" for k, v in found)
     return f"log Z = {log_z['value']:.3f} ± {log_z['stderr']:.3f} ({log_z['method']}{details})"
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from ebm.errors import EBMError
 
 UNSEEN_PENALTY = 1000.0  # for each cell unlike any in training; ordinary rows score far less
+# Equal rows must tie, though another machine or batch rounds their scores differently.
+ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -19,13 +21,13 @@ class Conformal:
     def p_values(self, scores: Tensor) -> Tensor:
         """The share of calibration rows, with this one, that score as high."""
         n = len(self.calibration)
-        lower = torch.searchsorted(self.calibration, scores.contiguous())
+        lower = torch.searchsorted(self.calibration + ROUNDING, scores.contiguous())
         return (n + 1 - lower).double() / (n + 1)
 
     def threshold(self, rate: float) -> float:
         """Scores above this have p ≤ `rate`."""
         allowed = math.floor(rate * (len(self.calibration) + 1) + 1e-9)
-        return float(self.calibration[-allowed]) if allowed else math.inf
+        return float(self.calibration[-allowed] + ROUNDING) if allowed else math.inf
 
 
 Rule = TypeVar("Rule", bound=Conformal)

@@ -1,10 +1,9 @@
 """What a loss is: `loss(net, x)`, and for score matching a value for each row."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ebm.baselines.mixture import Mixture
 from ebm.derivatives import Derivatives, Energy, derivatives
 
 
@@ -35,8 +34,8 @@ class Objective(nn.Module):
     samples = False  # whether it draws from a model or a mixture, by a generator of its own
     takes_axes = False  # whether it needs the curvature along every axis
 
-    def prepare(self, guide: Mixture, batch_size: int) -> None:
-        """Called once before training on a table, with a mixture that roughly fits the rows."""
+    def prepare(self, guide: Any, batch_size: int) -> None:
+        """Called once before training on a table, with a `Mixture` or `Bits` that roughly fits."""
 
     def rows(self, net: Energy, batch: Batch) -> tuple[Tensor, Derivatives]:
         """Unbiased estimates of ½‖∇E‖² − ΔE, (B,), and the derivatives that they came from."""

@@ -3,18 +3,24 @@
 import torch
 from torch import Tensor
 
+from ebm.baselines.bernoulli import Bits
 from ebm.baselines.mixture import Mixture
 from ebm.derivatives import Energy, energy
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective
-from ebm.samplers.chains import jitter
+from ebm.samplers.chains import LARGEST_STEP, jitter
+from ebm.samplers.flips import WithPairs
 from ebm.samplers.jump import Jump
 from ebm.samplers.mala import MALA
-from ebm.samplers.proposal import Proposal
+from ebm.samplers.proposal import Proposal, Tractable
 from ebm.samplers.state import State
 from ebm.tensors import generator_for
 
 TUNING_GAIN = 0.1
+
+
+def _proposal(guide: Mixture | Bits) -> Tractable:
+    return guide if isinstance(guide, Bits) else Proposal(guide)
 
 
 class ContrastiveDivergence(Objective):
@@ -22,7 +28,8 @@ class ContrastiveDivergence(Objective):
 
     Its gradient is that of the negative log-likelihood, as far as the chains keep up. Each call
     moves them `steps` MALA steps. After `prepare` they also try a jump to a draw from the guide,
-    without which separate modes would keep whatever share of chains they started with.
+    without which separate modes would keep whatever share of chains they started with. With a guide
+    of bits, the steps are flips.
     """
 
     suits = ("real",)
@@ -36,13 +43,13 @@ class ContrastiveDivergence(Objective):
         if not isinstance(steps, int) or steps < 1:
             raise EBMError(f"steps must be a positive integer, not {steps!r}.")
         self.steps = steps
-        self.guide: Mixture | None = None
+        self.guide: Mixture | Bits | None = None
         self.register_buffer("chains", torch.empty(0))
         self.register_buffer("step_size", torch.tensor(0.5))
 
-    def prepare(self, guide: Mixture, batch_size: int) -> None:
+    def prepare(self, guide: Mixture | Bits, batch_size: int) -> None:
         # Never training rows: a chain that had not moved would put one in the checkpoint.
-        self.guide, self.chains = guide, Proposal(guide).sample(batch_size, generator_for(0))
+        self.guide, self.chains = guide, _proposal(guide).sample(batch_size, generator_for(0))
 
     def forward(self, net: Energy, x: Tensor) -> Tensor:
         if not len(self.chains):
@@ -50,15 +57,16 @@ class ContrastiveDivergence(Objective):
         # The samplers move flat rows; only images need reshaping, which hides the network's sweeps.
         flat = net if x.ndim == 2 else lambda rows: energy(net, rows.view(-1, *x.shape[1:]))
         with torch.no_grad():
-            generator, kernel = generator_for(None, device=x.device), MALA()
+            generator = generator_for(None, device=x.device)
+            kernel = WithPairs() if isinstance(self.guide, Bits) else MALA()
             state, size = State.at(flat, self.chains.to(x)), self.step_size.to(x)
             if self.guide:
                 self.guide = self.guide.to(x.device)
-                state = Jump(Proposal(self.guide)).step(flat, state, generator)
+                state = Jump(_proposal(self.guide)).step(flat, state, generator)
             for _ in range(self.steps):
                 # As `Mover` does, but the step stays on the device.
                 sizes = size * jitter(state.value, generator)
                 state, accepted = kernel.step(flat, state, sizes, generator)
                 size = size * (TUNING_GAIN * (accepted.mean() - kernel.target_acceptance)).exp()
-            self.chains, self.step_size = state.x, size
+            self.chains, self.step_size = state.x, size.clamp(max=LARGEST_STEP)
         return energy(net, x).mean() - energy(flat, self.chains).mean()

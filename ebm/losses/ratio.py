@@ -8,9 +8,10 @@ from ebm.baselines.bernoulli import Bits
 from ebm.derivatives import Energy, axes, energy
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective
+from ebm.losses.persistent import ContrastiveDivergence
 from ebm.tensors import generator_for
 
-DRAWS_A_ROW = 8
+MOST_FLIPS, DRAWS_A_ROW, MOST_CHAIN_STEPS = 100, 8, 16
 
 
 class RatioMatching(Objective):
@@ -20,8 +21,9 @@ class RatioMatching(Objective):
     evenly spaced from a random start, which is unbiased for the same value.
 
     Flips cannot compare rows that are many bits apart, such as two categories of a one-hot code. So
-    training sets `guide`, a mixture q, and adds `contrast` times the ranking form of NCE (Ma and
-    Collins 2018): the mean of softplus(log Σ w(draws of q) − log w(x)), where w = exp(−E) / q.
+    `prepare` takes a mixture q, and adds `contrast` times two terms. One is the ranking form of NCE
+    (Ma and Collins 2018): the mean of softplus(log Σ w(draws of q) − log w(x)), w = exp(−E) / q.
+    The other is contrastive divergence, whose chains find and fill wells that q never reaches.
     """
 
     suits = ("binary",)
@@ -36,6 +38,12 @@ class RatioMatching(Objective):
             raise EBMError(f"contrast must not be negative, as {contrast!r} is.")
         self.flips, self.contrast = flips, contrast
         self.guide: Bits | None = None
+        self.persistent = ContrastiveDivergence()
+
+    def prepare(self, guide: Bits, batch_size: int) -> None:
+        self.flips, self.guide = self.flips or MOST_FLIPS, guide
+        self.persistent.steps = min(MOST_CHAIN_STEPS, 1 + guide.dim // 4)
+        self.persistent.prepare(guide, batch_size)
 
     def forward(self, net: Energy, x: Tensor) -> Tensor:
         d = x[0].numel()
@@ -54,4 +62,5 @@ class RatioMatching(Objective):
         self.guide = guide = self.guide.to(x.device)
         drawn = guide.sample(DRAWS_A_ROW * len(x), generator_for(None, device=x.device))
         total = (guide(drawn) - energy(net, drawn)).logsumexp(0)
-        return local + self.contrast * softplus(total + energies[0] - guide(x)).mean()
+        ranking = softplus(total + energies[0] - guide(x)).mean()
+        return local + self.contrast * (ranking + self.persistent(net, x))

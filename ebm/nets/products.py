@@ -1,8 +1,8 @@
 """Matrix products for the sweeps, with a leading axis of ensemble members.
 
-torch sends float32 products on the CPU to MKL. That is the faster library on Intel's processors, but
-runs at under half of oneDNN's rate on AMD's, so there large single products go to oneDNN. The choice
-rests on shapes and processor features, never on timing, so that a seed repeats.
+torch sends float32 products on the CPU to MKL. That is the faster library on Intel's processors,
+but runs at under half of oneDNN's rate on AMD's, so there large single products go to oneDNN. The
+choice rests on shapes and processor features, never on timing, so that a seed repeats.
 """
 
 import torch

@@ -32,14 +32,16 @@ class Optimizer:
     def __init__(self, net: nn.Module, loss: nn.Module, weight_decay: float, team: Team) -> None:
         named = [*net.named_parameters(), *loss.named_parameters()]
         kernels: list[Tensor] = getattr(net, "kernels", list)()
-        rest = {p: name for name, p in named if p.requires_grad and p not in {*kernels}}
+        # The fused kernel for GPUs refuses an empty tensor, as a shallow MLP's hidden layers are.
+        trained = {p: name for name, p in named if p.requires_grad and p.numel()}
+        rest = {p: name for p, name in trained.items() if p not in {*kernels}}
         matrices = [p for p, name in rest.items() if p.ndim > 1 and "bias" not in name]
         self.parameters = [*kernels, *matrices, *(p for p in rest if p not in {*matrices})]
         self.kernels, self.weight_decay, self.team = kernels, weight_decay, team
         end = len(kernels) + len(matrices)
         self.groups = [(slice(len(kernels), end), weight_decay), (slice(end, None), 0.0)]
         for parameter in self.parameters:  # the fused kernel needs its tensors laid out alike
-            parameter.data = parameter.data.contiguous()
+            parameter.data = parameter.data.contiguous().view(-1).view_as(parameter)
         like, self.sizes = self.parameters[0], [p.numel() for p in self.parameters]
         self.gradient, self.mean, self.square = like.new_zeros(3, sum(self.sizes))
         self.counts = like.new_zeros(len(self.sizes), dtype=torch.float32)

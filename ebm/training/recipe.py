@@ -8,8 +8,6 @@ import torch
 from ebm.baselines.mixture import Mixture
 from ebm.errors import EBMError
 
-MOST_FLIPS = 100
-
 
 @dataclass(frozen=True)
 class Optimization:

@@ -17,14 +17,14 @@ from ebm.density import Density
 from ebm.errors import EBMError
 from ebm.inference.gaps import fill_once
 from ebm.inference.latent import Latent
-from ebm.losses import NoiseLadder, NonNegativeScoreMatching, RatioMatching
+from ebm.losses import NoiseLadder, NonNegativeScoreMatching
 from ebm.losses.objective import Objective
 from ebm.nets.level import Level, Wall
 from ebm.samplers import MALA, WithPairs
 from ebm.samplers.proposal import Proposal
 from ebm.tensors import generator_for, in_chunks, uniform_like
 from ebm.training.feeds import Feed, Pooled, Resident
-from ebm.training.recipe import MOST_FLIPS, Recipe, noise_floor
+from ebm.training.recipe import Recipe, noise_floor
 from ebm.training.team import Team
 from ebm.training.validation import DRAWS, FINAL_DRAWS, Validator
 from ebm.transforms.support import Support
@@ -201,8 +201,7 @@ class BinaryProblem(_Table):
         return self.geometry.filled(self.splits.schema.encode(values), generator)
 
     def fitted_loss(self, loss: Objective, batch_size: int) -> Objective:
-        if isinstance(loss, RatioMatching):
-            loss.flips, loss.guide = loss.flips or MOST_FLIPS, self.geometry
+        loss.prepare(self.geometry, batch_size)
         return loss
 
     def level(self, net: nn.Module, sigma: float) -> Level:
@@ -212,7 +211,7 @@ class BinaryProblem(_Table):
     def judge(self, sigmas: list[float], seed: int) -> Validator:
         same = Transform.fit(self.splits.train.x, "none")
         parts = self.level, self.geometry, WithPairs(), sigmas, FINAL_DRAWS, seed
-        return Validator(self.splits, same, *parts)
+        return Validator(self.splits, same, *parts, moves=3)  # a move changes only a bit or two
 
     def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> BinaryDensity:
         return BinaryDensity(self.splits.schema, self.level(net, 0), self.geometry, len(self.rows))

@@ -33,8 +33,9 @@ class Validator:
         sigmas: list[float],
         draws: int,
         seed: int,
+        moves: int = 1,  # at each temperature
     ) -> None:
-        self.level, self.proposal, self.kernel = level, proposal, kernel
+        self.level, self.proposal, self.kernel, self.moves = level, proposal, kernel, moves
         self.sigmas, self.seed, self.rows = sigmas, seed, splits.val.take(slice(MOST_ROWS))
         y, log_det = transform.forward(self.rows.x)
         self.y, self.log_det = y.float(), log_det + splits.schema.log_stretch(self.rows.values)
@@ -47,7 +48,7 @@ class Validator:
         if effective_size(log_weights) < FEWEST_EFFECTIVE_DRAWS:
             mover = Mover(self.kernel, generator_for(self.seed))
             path = bridge(self.proposal, level, max(FEWEST_TEMPERATURES, self.y.shape[1]))
-            log_weights = anneal(path, self.draws[:CHAINS], mover, 1, resampling=False)[1]
+            log_weights = anneal(path, self.draws[:CHAINS], mover, self.moves, resampling=False)[1]
         return log_mean_weight(log_weights)
 
     def _judge(self, net: nn.Module, sigma: float) -> Verdict:
