@@ -6,11 +6,7 @@ python benchmarks/modes.py
 import numpy as np
 
 from ebm.data.toys import toy
-from ebm.losses import NoiseLadder, SlicedScoreMatching
-from ebm.nets import MLP
-from ebm.training import fit
-from ebm.training.problem import Problem
-from ebm.training.recipe import Optimization
+from ebm.training import fit, plan
 
 SPACING = 0.05
 
@@ -18,10 +14,7 @@ if __name__ == "__main__":
     axis = np.arange(-12, 12, SPACING)
     grid = np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)
     for seed in range(3):
-        problem = Problem.prepare(toy("separated", seed=seed), "auto", seed)
-        module = fit.build(
-            problem, MLP, {}, SlicedScoreMatching(), NoiseLadder(), Optimization(), seed
-        )
+        module = plan.build(toy("separated", seed=seed), plan.Plan(seed=seed))
         fit.run(module)
         model = fit.finish(module)  # never anchored on a mixture, which would know the weights
         mass = np.exp(model.log_prob(grid)) * SPACING**2
