@@ -15,6 +15,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -234,6 +235,7 @@ def baselines():
     row("KDE, 20,000 × 20,000, d = 10", ours[1], peer[1], "scikit-learn", "s")
     # The same number of EM steps each, since when they stop depends on luck with the start.
     ours = timed(lambda: GMM(32, restarts=1, max_iter=20, tol=0).fit(x))
+    warnings.filterwarnings("ignore", "Best performing initialization did not converge")
     peer = timed(lambda: GaussianMixture(32, max_iter=20, tol=0, random_state=0).fit(x))
     note = f"20 steps; {ours[0].score_samples(x).mean():.2f} against {peer[0].score(x):.2f} nats"
     row("GMM, 100,000 × 10, 32 components", ours[1], peer[1], "scikit-learn", "s", note)
@@ -247,7 +249,7 @@ def flow():
     from ebm.transforms.transform import Transform
 
     train, test = magic_rows()
-    for steps in (100, 200, 400, 800, 1600, 3200):
+    for steps in (800, 1000, 1200, 1400, 1600, 2400, 3200):
         fitted, ours = timed(
             partial(ebm.DensityEstimator(max_steps=steps, random_state=0).fit, train)
         )
@@ -302,14 +304,9 @@ def overhead():
         with board.writer:
             callbacks = [board, Checkpoints(Path(folder), {})]
             real = timed(lambda: fit.run(module, callbacks, accelerator=DEVICE))[1]
-    note = "with validation, checkpoints and TensorBoard"
-    row(
-        "A step of the default run",
-        real / steps,
-        (before + timed(bare)[1]) / steps,
-        "a bare loop",
-        note=note,
-    )
+    plain = before + timed(bare)[1]
+    note = f"{real / plain - 1:+.0%}, with validation, checkpoints and TensorBoard"
+    row("A step of the default run", real / steps, plain / steps, "a bare loop", note=note)
 
 
 def commands():

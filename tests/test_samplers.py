@@ -1,4 +1,5 @@
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from ebm.samplers import (
     effective_sample_size,
     r_hat,
     run_chains,
+    strategies,
 )
 from ebm.samplers.chains import resample
 from ebm.samplers.proposal import Proposal
@@ -49,6 +51,17 @@ def test_samplers_correct_a_proposal_with_the_wrong_weights(sampler):
     target = Target(lambda x: -truth.log_prob(x.double()).float(), wrong)
     draws = sampler.draw(target, 6000, generator_for(0))
     assert float((draws[:, 0] < 0).float().mean()) == pytest.approx(0.8, abs=0.02)
+
+
+@pytest.mark.parametrize(("shift", "descents"), [(0.0, 1), (3.0, 4)])
+def test_later_crowds_skip_the_ladder_only_if_jumps_renew_them(monkeypatch, shift, descents):
+    counted = Mock(wraps=strategies.anneal)
+    monkeypatch.setattr(strategies, "anneal", counted)
+    monkeypatch.setattr(strategies, "MOST_PARTICLES", 2000)
+    guide = Mixture(*(torch.tensor(part).double() for part in ([1.0], [[shift]], [[[1.0]]])))
+    crowds = Ladder().draw(Target(Quadratic(), Proposal(guide)), 8000, generator_for(0)).view(4, -1)
+    assert counted.call_count == descents and crowds.mean(1).abs().max() < 0.1
+    torch.testing.assert_close(crowds.cov(), torch.eye(4), atol=0.13, rtol=0)
 
 
 def test_the_proposal_is_normalised_and_its_gradient_is_right():

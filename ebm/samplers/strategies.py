@@ -13,14 +13,14 @@ from ebm.derivatives import Energy
 from ebm.errors import EBMError
 from ebm.nets.level import Level
 from ebm.samplers.chains import Mover, anneal, resample, run_chains
-from ebm.samplers.jump import Guided
+from ebm.samplers.jump import Jump
 from ebm.samplers.mala import MALA
 from ebm.samplers.proposal import Proposal, bridge
-from ebm.samplers.state import Kernel
+from ebm.samplers.state import Kernel, State
 
 # Resampling needs a crowd to keep the modes' weights; a larger one only costs memory.
 FEWEST_PARTICLES, MOST_PARTICLES = 1024, 16384
-LOWEST_RUNG = 0.01
+LOWEST_RUNG, MOST_UNRENEWED = 0.01, 0.01
 
 
 class Target(NamedTuple):
@@ -70,15 +70,24 @@ class Ladder:
     @torch.no_grad()
     def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
         start, path = self.path(target)
+        mover, jump = Mover(MALA(), generator), Jump(target.proposal)
+        reusable: State | None = None
 
         def crowd(particles: int) -> Tensor:
-            mover = Mover(MALA(), generator, size=float(start.mixture.factors[0, -1, -1]))
-            x = start.sample(particles, generator)
-            state, log_weights = anneal(path, x, mover, self.moves, resampling=True)
-            state = state.take(resample(log_weights, particles, generator))
-            mover.kernel = Guided(target.proposal, tries=1)
+            nonlocal reusable
+            state = reusable
+            if state is None:
+                mover.size = float(start.mixture.factors[0, -1, -1])
+                x = start.sample(particles, generator)
+                state, log_weights = anneal(path, x, mover, self.moves, resampling=True)
+                state = state.take(resample(log_weights, particles, generator))
+            stayed = torch.ones_like(state.value, dtype=torch.bool)
             for _ in range(self.jumps):
-                state = mover.move(target.energy, state, gain=0.2)
+                landed = jump.step(target.energy, state, generator)
+                stayed &= (landed.x == state.x).all(1)
+                state = mover.move(target.energy, landed, gain=0.2)
+            # Once the jumps renew nearly every particle, they alone make a fresh crowd of this one.
+            reusable = state if stayed.float().mean() < MOST_UNRENEWED else None
             return state.x
 
         return in_crowds(crowd, n)

@@ -17,8 +17,8 @@ from ebm.losses.objective import Objective
 from ebm.nets import MLP, Conv
 
 FULL, MIXED = "32-true", "bf16-mixed"
-# Compiling takes about half a minute, and saves a millisecond or two a step.
-STEPS_THAT_REPAY_COMPILING = 30_000
+# Compiling takes about half a minute, and saves two to four milliseconds a step.
+STEPS_THAT_REPAY_COMPILING = 15_000
 
 
 @dataclass(frozen=True)
