@@ -60,9 +60,11 @@ class Density(TableModel):
         result[~wide] = gaps.marginal_log_density(latent, schema.encode(values[~wide]), GAP_DRAWS)
         if wide.any():
             points = gaps.sobol(CELL_POINTS, cells.shape[1]) - 0.5
-            x = torch.cat([schema.encode(values[wide], point * in_cell[wide]) for point in points])
+            reach = in_cell[wide] / cells.new_tensor([c.atom_fill for c in schema.axes])
+            x = torch.cat([schema.encode(values[wide], point * reach) for point in points])
             at_points = gaps.marginal_log_density(latent, x, GAP_DRAWS).view(CELL_POINTS, -1)
             result[wide] = at_points.logsumexp(0) - math.log(CELL_POINTS)
+            result[wide] += reach.clamp(min=1).log().sum(1)
         return result + schema.log_stretch(values)
 
     def _draw(self, x: Tensor, n: int, sampler: Any, generator: torch.Generator) -> Tensor:

@@ -64,6 +64,13 @@ def test_frames_keep_their_names_types_and_total_probability():
     assert probabilities.sum() == pytest.approx(1, abs=0.06)
 
 
+def test_a_large_heap_keeps_its_share_in_samples_and_in_probability():
+    x = np.random.default_rng(0).gamma(3, 2, (2000, 1)) * (np.arange(2000) % 5 > 1)[:, None]
+    fitted = ebm.DensityEstimator(max_steps=900, random_state=0).fit(x)
+    share, chance = (fitted.sample(8000, 0) == 0).mean(), np.exp(fitted.score([[0.0]]))
+    assert share == pytest.approx(0.4, abs=0.05) and chance == pytest.approx(share, abs=0.025)
+
+
 def test_the_detector_flags_exactly_the_small_p_values():
     random = np.random.default_rng(0)
     detector = ebm.OutlierDetector(max_steps=50, random_state=0).fit(random.normal(size=(3000, 3)))

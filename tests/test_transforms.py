@@ -87,9 +87,11 @@ def test_columns_are_recognised(values, expected):
     atoms=st.sets(st.integers(-30, 30), max_size=3),
     position=st.floats(-0.499, 0.499),
     step=st.sampled_from([0.0, 0.5]),
+    fill=st.sampled_from([0.5, 1.0]),
 )
-def test_every_point_of_a_cell_decodes_to_its_value(whole, atoms, position, step):
-    column = Column("a", "rounded", step, atoms=sorted(a / 2 for a in atoms), atom_width=3.0)
+def test_every_point_of_a_cell_decodes_to_its_value(whole, atoms, position, step, fill):
+    heaps = sorted(a / 2 for a in atoms)
+    column = Column("a", "rounded", step, atoms=heaps, atom_width=3.0, atom_fill=fill)
     values = torch.tensor(whole).double() / 2
     decoded = column.decode(column.encode(values, torch.full_like(values, position)))
     torch.testing.assert_close(decoded, values)

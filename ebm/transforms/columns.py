@@ -29,6 +29,8 @@ class Column:
     # A derived column is `origin` plus these multiples of other columns, to within `tolerance`.
     formula: dict[str, float] = field(default_factory=dict)
     tolerance: float = 0.0
+    # Training fills only this middle share of an atom's cell; the rest catches what blurs out.
+    atom_fill: float = 1.0
 
     @property
     def is_text(self) -> bool:
@@ -39,6 +41,8 @@ class Column:
 
     def encode(self, values: Tensor, position: Tensor | float) -> Tensor:
         """The point at `position`, in (−½, ½), of each value's cell."""
+        if self.atoms:
+            position = position * (1 - (1 - self.atom_fill) * self.at_atom(values).double())
         x = values + self.step * position
         for atom in self.atoms:
             side = torch.where(values == atom, position, (values - atom).sign() / 2)
@@ -47,7 +51,8 @@ class Column:
 
     def log_stretch(self, values: Tensor) -> Tensor:
         """What turns a density on the axis into the column's own: at an atom, a probability."""
-        stretch = math.log(self.atom_width / (self.step or 1.0)) if self.atoms else 0.0
+        width = self.atom_width * self.atom_fill
+        stretch = math.log(width / (self.step or 1.0)) if self.atoms else 0.0
         return self.at_atom(values).double() * stretch
 
     def decode(self, x: Tensor, valid: bool = True) -> Tensor:

@@ -13,6 +13,7 @@ SIGNIFICANT_DIGITS = 12
 ON_GRID_SHARE, GRID_TOLERANCE = 0.9, 0.06
 ATOM_SHARE, ATOM_CONTRAST, CAP_SHARE, CAP_CONTRAST = 0.05, 6, 0.005, 3
 ATOM_ROWS, MOST_ATOMS = 8, 12
+LARGE_HEAP = 0.15  # from this share of the rows, an atom gets a wide cell with empty margins
 
 
 def categorical(name: str, levels: list[str | float | bool]) -> Column:
@@ -47,6 +48,7 @@ def numeric(name: str, values: Tensor, kind: str | None = None) -> Column:
             round(origin, decimals),
         )
     atoms = [] if few else _atoms(distinct, counts, step)
+    large = bool(atoms) and bool(counts.max() >= LARGE_HEAP * len(values))
     floor, ceiling = _natural_bounds(low, high, step, len(values))
     return Column(
         name,
@@ -57,7 +59,8 @@ def numeric(name: str, values: Tensor, kind: str | None = None) -> Column:
         low if few or low in atoms else floor,
         high if few or high in atoms else ceiling,
         atoms,
-        _atom_width(values, step) if atoms else 0.0,
+        _atom_width(values, step) * (4 if large else 1) if atoms else 0.0,
+        atom_fill=0.5 if large else 1.0,
     )
 
 
