@@ -16,7 +16,7 @@ from ebm.inference.restoration import inpainted, unclipped
 from ebm.inference.strangers import StrangerRule, responses
 from ebm.normalizer.flow import STEPS, flow_log_density
 from ebm.samplers.flow import Flow, denoised
-from ebm.tensors import as_rows, generator_for, normal_like, sample_count
+from ebm.tensors import as_rows, generator_for, in_chunks, normal_like, sample_count
 
 CHUNK_VALUES = {"cpu": 2**16}  # small chunks stay in cache
 ACCELERATOR_CHUNK_VALUES = 2**20
@@ -67,10 +67,12 @@ class ImageModel:
         values = CHUNK_VALUES.get(like.device.type, ACCELERATOR_CHUNK_VALUES)
         if not len(x):
             raise EBMError("There are no images to work on.")
-        columns = (x, *more)
-        chunks = zip(*(each.split(max(8, values // x[0].numel())) for each in columns), strict=True)
-        inputs = (((rows - self.mean) / self.scale, *rest) for rows, *rest in chunks)
-        return torch.cat([work(*(each.to(like) for each in chunk)).cpu() for chunk in inputs])
+
+        def chunk(picks: Tensor) -> Tensor:
+            inputs = (x[picks] - self.mean) / self.scale, *(each[picks] for each in more)
+            return work(*(each.to(like) for each in inputs)).cpu()
+
+        return in_chunks(chunk, torch.arange(len(x)), max(8, values // x[0].numel()))
 
     def _shown(self, y: Tensor) -> np.ndarray:
         if not y.isfinite().all():
