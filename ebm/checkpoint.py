@@ -128,7 +128,8 @@ def model_from(contents: dict[str, Any], net: nn.Module | None = None) -> Model:
     if contents["kind"] == "images":
         parts = {"net": _network(stored["net"], net), "ends": tuple(stored["ends"])}
         return ImageModel(**stored | parts | {"outliers": maybe(StrangerRule, "outliers")})
-    schema = Schema([Column(**c) for c in stored["schema"]["columns"]], stored["schema"]["named"])
+    columns = [Column(**column) for column in stored["schema"]["columns"]]
+    schema = Schema(**stored["schema"] | {"columns": columns})
     ending = stored["training_rows"], maybe(LogZ, "normalizer")
     if contents["kind"] == "binary":
         level, guide = _level(stored["level"], net), Bits(**stored["guide"])

@@ -13,9 +13,9 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from ebm import catalog
 from ebm.data.interpreting import Speller, conform, interpret
+from ebm.data.preparing import split_frame
 from ebm.data.reading import Format
 from ebm.data.splits import calibration_rows
-from ebm.data.tables import split_frame
 from ebm.errors import EBMError
 from ebm.training.recipe import Optimization
 

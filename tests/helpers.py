@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ebm.cli.main import main
-from ebm.data.tables import split_frame
+from ebm.data.preparing import split_frame
 from ebm.training import fit
 from ebm.training.plan import Plan, build
 

@@ -1,0 +1,43 @@
+"""The schema of a frame of numbers and labels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ebm.data.interpreting import MOST_CATEGORIES
+from ebm.errors import EBMError
+from ebm.transforms import recognition
+from ebm.transforms.columns import Column
+from ebm.transforms.schema import Schema, label_key
+
+
+def describe_columns(
+    train: pd.DataFrame, kinds: Mapping[str, str]
+) -> tuple[Schema, dict[str, str]]:
+    columns, left_out = [], {}
+    for name, series in train.items():
+        if (seen := series.dropna()).empty:
+            left_out[str(name)] = "empty in the training rows"
+        else:
+            columns.append(_describe_column(str(name), seen, kinds.get(str(name))))
+    return Schema(columns), left_out
+
+
+def _describe_column(name: str, seen: pd.Series, kind: str | None) -> Column:
+    if seen.dtype == np.float64:
+        values = torch.tensor(seen.to_numpy())
+        if values.abs().max() > 1e150:
+            raise EBMError(f"Column {name!r} holds an infinite value, or one beyond 1e150.")
+        return recognition.numeric(name, values, kind)
+    # Spellings that differ only in case or spacing are one category, under the commonest.
+    spellings: dict[str, Any] = {}
+    for label in seen.value_counts().index.tolist():
+        spellings.setdefault(label_key(label), label)
+    if len(spellings) > MOST_CATEGORIES:
+        raise EBMError(
+            f"Column {name!r} has {len(spellings)} categories; the limit is {MOST_CATEGORIES}."
+        )
+    return recognition.categorical(name, [spellings[key] for key in sorted(spellings)])

@@ -1,0 +1,97 @@
+"""From a frame of numbers and labels to training, validation and test rows."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ebm.data.describing import describe_columns
+from ebm.data.filling import fill_bits, fill_gaps
+from ebm.data.splits import (
+    Rows,
+    Splits,
+    calibration_rows,
+    copy_groups,
+    deal,
+    held_out_rows,
+    merge_groups,
+)
+from ebm.errors import EBMError
+from ebm.tensors import generator_for, uniform_like
+from ebm.transforms import recognition
+
+FEWEST_ROWS, MOST_COLUMNS, MOST_REAL_COLUMNS = 5, 2000, 1000
+VAL_SHARE, TEST_SHARE = 0.1, 0.1
+
+
+def split_frame(
+    frame: pd.DataFrame,
+    seed: int,
+    kinds: Mapping[str, str] | None = None,
+    groups: Tensor | None = None,
+    weights: Tensor | None = None,
+    val: Any = None,
+    test: Any = None,
+    test_rows: int | None = None,
+) -> Splits:
+    """Split a frame of floats and labels, and describe its columns from the training rows alone.
+
+    `val` and `test`, if given, take the schema and return a frame that is then used whole.
+    """
+    if not frame.shape[1]:
+        raise EBMError("No column can be modelled: all are empty, identifiers, dates or free text.")
+    check_width(frame)
+    weights = torch.ones(len(frame), dtype=torch.float64) if weights is None else weights
+    usable = frame.notna().any(axis=1).to_numpy() & (weights > 0).numpy()
+    frame, weights, n = frame[usable], weights[usable], int(usable.sum())
+    if n < FEWEST_ROWS:
+        raise EBMError(
+            f"Found {n} sample(s) to learn from; at least {FEWEST_ROWS} rows are needed."
+        )
+    generator = generator_for(seed, "data")
+    labels = copy_groups(
+        torch.tensor(np.stack([c.factorize()[0] for _, c in frame.items()], 1)).double()
+    )
+    notes = []
+    if copies := n - len(labels.unique()):
+        notes.append(f"{copies} rows are copies of others, and stay in one split with them.")
+    if groups is not None:
+        labels = merge_groups(labels, groups[usable].unique(return_inverse=True)[1])
+    sizes = [
+        0 if val else held_out_rows(n, VAL_SHARE),
+        0 if test else calibration_rows(n, TEST_SHARE) if test_rows is None else test_rows,
+    ]
+    parts = deal(labels, sizes, generator)
+    schema, left_out = describe_columns(train := frame.iloc[parts[0].numpy()], kinds or {})
+    schema = replace(schema, columns=recognition.mark_derived(schema.columns, schema.values(train)))
+    if not schema.modelled:
+        raise EBMError(
+            f"No column varies, so there is no density to fit: {', '.join(schema.names)}."
+        )
+    values = [schema.values(frame.iloc[part.numpy()]) for part in parts]
+    shares = [weights[part] / weights.mean() for part in parts]
+    for i, given in ((1, val), (2, test)):
+        if given:
+            values[i] = schema.values(given(schema))
+            shares[i] = torch.ones_like(values[i][:, 0])
+    if schema.is_binary:
+        x = fill_bits([schema.encode(v) for v in values], generator)
+    else:
+        x = [schema.encode(v, uniform_like(v[:, schema.modelled], generator) - 0.5) for v in values]
+        x = fill_gaps(x[0], x[1:], generator)
+    rows, held = map(Rows, values, x, shares), frame.index[torch.cat(parts[1:]).numpy()]
+    return Splits(schema, next(rows), next(rows), next(rows), None, left_out, notes, held_out=held)
+
+
+def check_width(frame: pd.DataFrame) -> None:
+    count = frame.shape[1]
+    # Three spellings, since an empty cell of a text file may not have been recognised yet.
+    if count > MOST_COLUMNS or (count > MOST_REAL_COLUMNS and frame[:200].nunique().max() > 3):
+        raise EBMError(
+            f"The table has {count} columns; the limit is {MOST_REAL_COLUMNS}, or {MOST_COLUMNS} "
+            "if all are binary."
+        )
