@@ -3,12 +3,14 @@
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ebm.errors import EBMError
+from ebm.higher_order import unfused
 
 Energy = Callable[..., Tensor]
 SIGMA_NAMES = ("sigma", "sigmas", "σ", "noise", "noise_level")
@@ -133,7 +135,8 @@ def by_autograd(
         # Clones, since tensors made in inference mode cannot enter a graph.
         x = x.clone().requires_grad_()
         sigma = None if sigma is None else sigma.clone().requires_grad_(level)
-        value = energy(net, x, sigma)
+        with unfused() if training or directions is not None else nullcontext():
+            value = energy(net, x, sigma)
         inputs = [x, sigma] if level and sigma is not None else [x]
         gradient, *by_sigma = torch.autograd.grad(
             value.sum(),

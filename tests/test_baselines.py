@@ -43,6 +43,21 @@ def test_gmm_tunes_its_size_and_ignores_units():
     torch.testing.assert_close(moved, plain.score_samples(x), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("size", [None, 2])
+def test_the_ridge_is_small_beside_a_cluster(size):
+    x = torch.randn(1000, 1).double() + 1e5 * (torch.arange(1000) % 2)[:, None]
+    assert GMM(size).fit(x).score_samples(x).mean() == pytest.approx(-2.112, abs=0.06)
+
+
+def test_no_ridge_means_none():
+    x = blobs()
+    torch.testing.assert_close(
+        GMM(1, ridge=0).fit(x).covariances_[0], x.T.cov(correction=0), rtol=1e-10, atol=0
+    )
+    with pytest.raises(EBMError, match="ridge"):
+        GMM(1, ridge=0).fit(x * torch.tensor([1, 0]))
+
+
 def test_gmm_weights_count_as_repeats():
     x = torch.randn(50, 2).double()
     weights = torch.arange(50) % 3
@@ -80,7 +95,8 @@ def test_kde_agrees_with_scikit_learn_where_that_is_right(kernel, dim):
     gap = ours.numpy() - theirs.score_samples(x[:20] + 0.1)
     if kernel == "cosine" and dim > 1:  # scikit-learn's normaliser is wrong there
         gap -= gap[0]
-    assert not np.any(np.abs(gap) > 1e-4)
+    reached = ours.isfinite().numpy()  # a compact kernel gives −∞ beyond its reach
+    assert reached.sum() >= 15 and (np.abs(gap[reached]) < 1e-4).all()
 
 
 @pytest.mark.parametrize("kernel", LOG_KERNELS)

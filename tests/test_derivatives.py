@@ -159,7 +159,6 @@ def test_a_false_sweep_is_refused():
         (nn.ReLU, "ReLU"),
         (nn.LeakyReLU, "LeakyReLU"),
         (nn.Mish, "Mish"),
-        (lambda: nn.LayerNorm(32), "LayerNorm"),
         (lambda: nn.BatchNorm1d(32), "BatchNorm"),
     ],
 )
@@ -168,11 +167,24 @@ def test_unsuitable_layers_are_refused_by_name(middle, name):
         check_network(Plain(2, middle), torch.randn(8, 2), needs_curvature=True)
 
 
+def test_a_loss_called_directly_refuses_batch_norm():
+    with pytest.raises(EBMError, match="BatchNorm"):
+        SlicedScoreMatching()(Plain(2, lambda: nn.BatchNorm1d(32)), torch.randn(8, 2))
+
+
+def attention():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, 0.0, "gelu", batch_first=True)
+    return nn.Sequential(nn.Unflatten(1, (4, 8)), layer, nn.Flatten())
+
+
 def test_relu_suits_the_denoising_loss():
     assert check_network(Plain(2, nn.ReLU), torch.randn(8, 2), needs_curvature=False) == "autograd"
 
 
-@pytest.mark.parametrize("middle", [lambda: nn.GroupNorm(2, 32), lambda: nn.RMSNorm(32)])
+@pytest.mark.parametrize(
+    "middle",
+    [lambda: nn.GroupNorm(2, 32), lambda: nn.RMSNorm(32), lambda: nn.LayerNorm(32), attention],
+)
 def test_the_recommended_norms_give_right_parameter_gradients(middle):
     net, x = Plain(2, middle).double(), torch.randn(8, 2).double()
     weight = net.layers[0].weight

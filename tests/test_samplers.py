@@ -88,6 +88,7 @@ def test_diagnostics_of_an_autoregressive_chain():
     expected = draws.numel() * (1 - rho) / (1 + rho)
     assert float(effective_sample_size(draws)) == pytest.approx(expected, rel=0.15)
     assert r_hat(draws) < 1.01
+    assert r_hat(draws * torch.logspace(-1, 1, 16)[:, None]) > 1.1
     draws[:, 0] += 3
     assert r_hat(draws) > 1.1
 

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from ebm.baselines.mixture import Mixture
 
-CHUNK_ROWS = 2048
-CACHED_VALUES = 2**27
+CHUNK_ROWS, CHUNK_VALUES, CACHED_VALUES = 2048, 2**23, 2**26
 
 
 class Statistics:
@@ -24,18 +23,19 @@ class Statistics:
         self.x, self.weights, self.diagonal = x, weights, diagonal
         d = x.shape[1]
         self.pairs = torch.arange(d).expand(2, d) if diagonal else torch.triu_indices(d, d)
+        self.chunk_rows = max(1, min(CHUNK_ROWS, CHUNK_VALUES // self.pairs.shape[1]))
         fits = len(x) * self.pairs.shape[1] <= CACHED_VALUES
         self._cache = list(self._compute()) if fits else None
 
     def _compute(self) -> Iterable[Tensor]:
-        for rows in self.x.split(CHUNK_ROWS):
+        for rows in self.x.split(self.chunk_rows):
             columns = rows.T.contiguous()
             products = columns[self.pairs[0]] * columns[self.pairs[1]]
             yield torch.cat([torch.ones_like(columns[:1]), columns, products])
 
     def chunks(self) -> Iterable[tuple[Tensor, Tensor]]:
         """Pairs of T, shaped (statistics, rows), and the rows' weights."""
-        return zip(self._cache or self._compute(), self.weights.split(CHUNK_ROWS), strict=True)
+        return zip(self._cache or self._compute(), self.weights.split(self.chunk_rows), strict=True)
 
     def coefficients(self, mixture: Mixture) -> Tensor:
         """Θ with log p(x, k) = Θₖ · T(x)."""
@@ -46,7 +46,7 @@ class Statistics:
         products = precision[:, i, j] * torch.where(i == j, -0.5, -1.0)
         return torch.cat([(mixture.log_scales - quadratic / 2)[:, None], linear, products], 1)
 
-    def maximise(self, sums: Tensor, ridge: float) -> Mixture:
+    def maximise(self, sums: Tensor, ridge: float | Tensor) -> Mixture:
         d = self.x.shape[1]
         sums = sums[sums[:, 0] > 1e-10 * sums[:, 0].sum()]
         moments = sums / sums[:, :1]
@@ -60,7 +60,9 @@ class Statistics:
         return Mixture(sums[:, 0] / sums[:, 0].sum(), means, covariances)
 
 
-def em_step(statistics: Statistics, mixture: Mixture, ridge: float) -> tuple[Mixture, float]:
+def em_step(
+    statistics: Statistics, mixture: Mixture, ridge: float | Tensor
+) -> tuple[Mixture, float]:
     """The next mixture, and the mean log-likelihood of the given one."""
     coefficients = statistics.coefficients(mixture)
     sums, total = torch.zeros_like(coefficients), 0.0
@@ -96,11 +98,10 @@ def initial_mixture(
         cells = membership(x, weights)
         mass = cells.sum(1, keepdim=True)
         centres = torch.where(mass > 0, cells @ x / mass, centres)
-    sums = [
-        membership(features[1 : x.shape[1] + 1].T, row_weights) @ features.T
-        for features, row_weights in statistics.chunks()
-    ]
-    return statistics.maximise(torch.stack(sums).sum(0), ridge)
+    sums = x.new_zeros(size, 1 + x.shape[1] + statistics.pairs.shape[1])
+    for features, row_weights in statistics.chunks():
+        sums.addmm_(membership(features[1 : x.shape[1] + 1].T, row_weights), features.T)
+    return statistics.maximise(sums, ridge)
 
 
 def run_em(

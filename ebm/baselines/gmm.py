@@ -14,7 +14,17 @@ from ebm.tensors import generator_for
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 90, 128)
 RIDGES = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1)
-PATIENCE = 2
+PATIENCE, WIDEST_SCALE = 2, 30
+
+
+def _scale(cells: Tensor) -> Tensor:
+    """The standard deviation, unless that dwarfs the width of the column's dense stretches."""
+    std, distinct = cells.std(correction=0), cells[:: len(cells) // 20_000 + 1].unique()
+    if len(distinct) < 30:
+        return torch.where(std > 0, std, 1.0)
+    window = len(distinct) // 10  # the middle tenth of a Gaussian is a quarter of a σ wide
+    local = 4 * (distinct[window:] - distinct[:-window]).quantile(0.1)
+    return std.minimum(WIDEST_SCALE * local)
 
 
 class GMM:
@@ -22,7 +32,8 @@ class GMM:
 
     Whichever of `n_components`, `covariance` ("full" or "diag") and `ridge` is omitted is chosen by
     held-out likelihood; a given size alone means full covariances and a negligible ridge. The
-    ridge is added to each variance, as a share of its column's variance.
+    ridge is added to each variance, as a share of its column's variance or, where far-apart
+    clusters or wild cells inflate that, of about a thousand times the variance within a cluster.
     """
 
     def __init__(
@@ -38,6 +49,8 @@ class GMM:
     ) -> None:
         if covariance not in (None, "full", "diag"):
             raise EBMError(f"covariance must be 'full' or 'diag', not {covariance!r}.")
+        if ridge is not None and not ridge >= 0:
+            raise EBMError(f"The ridge must not be negative, as {ridge!r} is.")
         self.n_components, self.covariance, self.ridge = n_components, covariance, ridge
         self.restarts, self.max_components = restarts, max_components
         self.max_iter, self.tol, self.random_state = max_iter, tol, random_state
@@ -49,12 +62,12 @@ class GMM:
             raise EBMError(f"Cannot fit {self.n_components} components to {len(x)} rows.")
         weights = torch.ones(len(x)) if sample_weight is None else torch.as_tensor(sample_weight)
         weights = weights.double()
-        centre, scale = x.mean(0), x.std(0, correction=0)
-        scale = torch.where(scale > 0, scale, 1.0)
+        centre, scale = x.median(0).values, torch.stack([_scale(cells) for cells in x.T])
+        self.scale_ = scale
         z = (x - centre) / scale
         self._generator = generator_for(self.random_state)
         if self.n_components is not None:
-            self.covariance_, self.ridge_ = self.covariance or "full", self.ridge or RIDGES[0]
+            self.covariance_, self.ridge_ = self.covariance or "full", self._ridge_or(RIDGES[0])
             statistics = Statistics(z, weights, self.covariance_ == "diag")
             fits = [self._fit(statistics, self.n_components) for _ in range(self.restarts)]
             best = max(fits, key=lambda fit: fit[1])[0]
@@ -69,6 +82,9 @@ class GMM:
         self.mixture_ = Mixture(best.weights, best.means * scale + centre, covariances)
         self.n_components_ = len(best.weights)
         return self
+
+    def _ridge_or(self, default: float) -> float:
+        return default if self.ridge is None else self.ridge
 
     def _refine(self, statistics: Statistics, start: Mixture) -> tuple[Mixture, float]:
         return run_em(statistics, start, self.ridge_, self.max_iter, self.tol)
@@ -93,7 +109,7 @@ class GMM:
             assert best is not None
             return best, statistics
 
-        self.ridge_ = self.ridge or RIDGES[1]
+        self.ridge_ = self._ridge_or(RIDGES[1])
         kinds = [self.covariance] if self.covariance else ["full", "diag"][: z.shape[1]]
         searches = [best_size(Statistics(z, weights, kind == "diag")) for kind in kinds]
         best, statistics = max(searches, key=lambda search: judge(search[0]))

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from ebm.errors import EBMError
 from ebm.tensors import in_chunks, normal_like
 
 CHUNK_VALUES = 2**19
@@ -29,8 +31,10 @@ class Mixture:
 
     @cached_property
     def factors(self) -> Tensor:
-        factors: Tensor = torch.linalg.cholesky(self.covariances)
-        return factors
+        factors, failures = torch.linalg.cholesky_ex(self.covariances)
+        if self.means.is_cpu and failures.any():
+            raise EBMError("A component of the mixture is singular; give it a larger ridge.")
+        return cast(Tensor, factors)
 
     @cached_property
     def inverse_factors(self) -> Tensor:

@@ -9,13 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from ebm.derivatives import by_autograd, derivatives, energy, has_sweeps
 from ebm.errors import EBMError
+from ebm.higher_order import unfused
 
-NORMS = "Use GroupNorm or RMSNorm."
-ALWAYS_WRONG = {
-    "layer_norm": f"LayerNorm, whose third derivatives torch gets wrong. {NORMS}",
-    "batch_norm": f"BatchNorm, which makes a row's energy depend on other rows. {NORMS}",
-    "instance_norm": f"InstanceNorm, whose higher derivatives are wrong. {NORMS}",
-}
 SMOOTH = "Use SiLU, Softplus or Tanh, or loss=dsm."
 KINKED = {
     "relu": "ReLU",
@@ -45,16 +40,16 @@ class _Calls(TorchFunctionMode):
 
 def check_network(net: nn.Module, x: Tensor, needs_curvature: bool) -> str:
     """Raise if `net` cannot be trained on rows like `x`; return the derivative path it takes."""
-    name, net = type(net).__name__, copy.deepcopy(net)
+    name, net = type(net).__name__, copy.deepcopy(net).train()
     if not any(parameter.requires_grad for parameter in net.parameters()):
         raise EBMError(f"{name} has no parameters to train.")
     sigma = x.new_full((len(x),), 0.5)
     try:
-        with _Calls() as calls:
+        with unfused(), _Calls() as calls:
             energy(net, x, sigma)
     except RuntimeError as error:
         raise EBMError(f"{name} fails on rows of shape {tuple(x.shape)}: {error}") from error
-    faults = ALWAYS_WRONG | (WRONG_CURVATURE if needs_curvature else {})
+    faults = WRONG_CURVATURE if needs_curvature else {}
     for call in sorted(calls.names & faults.keys()):
         raise EBMError(f"{name} uses {faults[call]}")
     if not has_sweeps(net):

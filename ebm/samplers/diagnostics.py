@@ -16,8 +16,10 @@ def _variances(draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def r_hat(draws: Tensor) -> Tensor:
     """For each coordinate of draws shaped (draws, chains, d). Trust chains only below 1.01."""
-    _, within, total = _variances(draws)
-    return (total / within).sqrt()
+    # Ranks see chains in different places; ranks of the folded draws see different spreads.
+    folded = (draws - draws.flatten(0, 1).median(0).values).abs()
+    bulk, tail = (total / within for _, within, total in map(_variances, (draws, folded)))
+    return bulk.fmax(tail).sqrt()
 
 
 def effective_sample_size(draws: Tensor) -> Tensor:
