@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ebm.errors import EBMError
-from ebm.inference.gaps import Noise
+from ebm.inference.gaps import Noise, coloured
 from ebm.inference.latent import Latent
 from ebm.tensors import in_chunks
 from ebm.transforms.schema import Schema, find_columns
@@ -45,7 +45,7 @@ def denoise(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> Te
     if not len(values):
         return values
     guide, noisy = latent.guide, (sigma > 0) & ~values.isnan()
-    rows = CHUNK_VALUES // (guide.dim**2 * max(DRAWS, len(guide.weights)))
+    rows = CHUNK_VALUES // (guide.dim * max(8 * DRAWS, guide.means.numel()))
     means = in_chunks(lambda part: _posterior_mean(latent, schema, part, sigma), values, rows)
     return torch.where(noisy, means, values)
 
@@ -95,5 +95,5 @@ def _draw(latent: Latent, centres: Tensor, precisions: Tensor) -> Tensor:
     noise = Noise.shared(DRAWS, guide.dim)
     component = noise.components(log_mass)
     row = torch.arange(len(centres))[:, None]
-    spread = (noise.normal[..., None] * roots[row, component]).sum(2)
+    spread = coloured(noise.normal, roots, component)
     return centres[:, None] + shifts[row, component, :, 0] + spread

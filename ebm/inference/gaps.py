@@ -12,7 +12,7 @@ from ebm.baselines.mixture import Mixture
 from ebm.inference.latent import Latent
 from ebm.tensors import normal_like, uniform_like
 
-CHUNK_DRAWS = 2**16
+CHUNK_VALUES = 2**20
 
 
 class Noise(NamedTuple):
@@ -47,6 +47,21 @@ def sobol(n: int, d: int) -> Tensor:
     return engine.draw(n, dtype=torch.float64).clamp(1e-9, 1 - 1e-9)
 
 
+def coloured(normal: Tensor, roots: Tensor, component: Tensor) -> Tensor:
+    """normal @ root, with each draw's own component's root from `roots` (rows or 1, K, d, d)."""
+    d, normal = normal.shape[2], normal.expand(len(component), -1, -1)
+    if component.numel() * d * d <= 4 * CHUNK_VALUES:
+        chosen = roots[torch.arange(len(roots))[:, None], component]
+        return (normal[..., None] * chosen).sum(2)
+    result = torch.empty_like(normal)  # a matrix for each draw would not fit in memory
+    for row, own in enumerate(roots):
+        rows = slice(None) if len(roots) == 1 else slice(row, row + 1)
+        for k in component[rows].unique().tolist():
+            drawn = component[rows] == k
+            result[rows][drawn] = normal[rows][drawn] @ own[k]
+    return result
+
+
 def completions(
     mixture: Mixture, w: Tensor, noise: Noise
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -63,17 +78,13 @@ def completions(
     for empty, group in zip(patterns, groups, strict=False):
         marginal, slopes, covariances = mixture.split(~empty)
         factors = torch.linalg.cholesky(covariances)
-        size = (
-            CHUNK_DRAWS
-            * 16
-            // max(16 * draws, draws * int(empty.sum()) ** 2, mixture.means.numel())
-        )
+        size = CHUNK_VALUES // max(draws * max(16, w.shape[1]), mixture.means.numel())
         for rows in group.split(max(1, size)):
             seen = w[rows][:, ~empty]
             joint = marginal.log_joint(seen)
             means = mixture.means[:, None, empty] + (seen - marginal.means[:, None]) @ slopes
             component = noise.take(rows).components(joint)
-            spread = (factors[component] * noise.take(rows).normal[:, :, None, empty]).sum(3)
+            spread = coloured(noise.take(rows).normal[..., empty], factors.mT[None], component)
             filled = w[rows, None].repeat(1, draws, 1)
             filled[:, :, empty] = means[component, torch.arange(len(rows))[:, None]] + spread
             yield rows, filled, joint.logsumexp(1)

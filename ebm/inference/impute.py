@@ -10,7 +10,7 @@ from ebm.inference.latent import Latent
 from ebm.transforms.schema import Schema
 
 DRAWS = 128
-CHUNK_ROWS = 4096
+CHUNK_ROWS, CHUNK_VALUES = 4096, 2**23
 
 
 class Imputed(NamedTuple):
@@ -21,7 +21,8 @@ class Imputed(NamedTuple):
 
 def impute(latent: Latent, schema: Schema, values: Tensor, coverage: float) -> Imputed:
     """Means, or likeliest categories, and central intervals. Observed cells come back untouched."""
-    parts = [_chunk(latent, schema, rows, coverage) for rows in values.split(CHUNK_ROWS)]
+    size = max(1, min(CHUNK_ROWS, CHUNK_VALUES // (DRAWS * values.shape[1])))
+    parts = [_chunk(latent, schema, rows, coverage) for rows in values.split(size)]
     return Imputed(*(torch.cat(each) for each in zip(*parts, strict=True)))
 
 

@@ -14,7 +14,7 @@ from ebm.samplers.mala import MALA
 from ebm.samplers.proposal import Proposal, Tractable
 from ebm.tensors import in_chunks
 
-ROUND_DRAWS, MOST_ROUNDS = 50_000, 8
+ROUND_DRAWS, CHUNK_DRAWS, MOST_ROUNDS = 50_000, 10_000, 8
 PATCH_DRAWS, PATCH_COMPONENTS = 512, 8
 WANTED_STDERR = 0.005
 # No spread of weights reveals tail mass that the draws never reach. On a funnel in 50 dimensions
@@ -55,7 +55,7 @@ def importance_log_weights(energy: Energy, proposal: Tractable, x: Tensor) -> Te
 
 def patched(energy: Energy, proposal: Proposal, generator: torch.Generator) -> Proposal:
     """Add broad components where the weights are largest, which is where the proposal is thin."""
-    x = proposal.sample(ROUND_DRAWS, generator)
+    x = proposal.sample(min(ROUND_DRAWS, 2**24 // proposal.mixture.dim), generator)
     worst = importance_log_weights(energy, proposal, x).nan_to_num(-math.inf).topk(PATCH_DRAWS)
     nearby = run_chains(energy, x[worst.indices], MALA(), 20, 4, generator, thin=5)
     patch = GMM(PATCH_COMPONENTS, ridge=0.1, restarts=1, tol=3e-3).fit(nearby.draws.flatten(0, 1))
@@ -68,9 +68,12 @@ def by_importance(
     generator: torch.Generator,
     wanted_stderr: float = WANTED_STDERR,
 ) -> LogZ:
+    def weigh(rows: Tensor) -> Tensor:
+        return importance_log_weights(energy, proposal, proposal.sample(len(rows), generator))
+
     log_weights = torch.empty(0, dtype=torch.float64)
     for rounds in range(1, MOST_ROUNDS + 1):
-        fresh = importance_log_weights(energy, proposal, proposal.sample(ROUND_DRAWS, generator))
+        fresh = in_chunks(weigh, torch.empty(ROUND_DRAWS), CHUNK_DRAWS)
         log_weights = torch.cat([log_weights, fresh])
         (value, stderr), size = log_mean_weight(log_weights), effective_size(log_weights)
         hopeless = not size * MOST_ROUNDS / rounds > SMALLEST_EFFECTIVE_SIZE / 10

@@ -48,4 +48,4 @@ class Gibbs:
                     state = mover.move(energy, state)
             return state.x
 
-        return in_crowds(crowd, n)
+        return in_crowds(crowd, n, guide.dim)

@@ -20,6 +20,7 @@ from ebm.samplers.state import Kernel, State
 
 # Resampling needs a crowd to keep the modes' weights; a larger one only costs memory.
 FEWEST_PARTICLES, MOST_PARTICLES = 1024, 16384
+MOST_VALUES = 2**21
 LOWEST_RUNG, MOST_UNRENEWED = 0.01, 0.01
 
 
@@ -33,9 +34,11 @@ class Sampler(Protocol):
     def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor: ...
 
 
-def in_crowds(crowd: Callable[[int], Tensor], n: int) -> Tensor:
-    count = math.ceil(n / MOST_PARTICLES)
-    size = max(math.ceil(n / count), FEWEST_PARTICLES)
+def in_crowds(
+    crowd: Callable[[int], Tensor], n: int, dim: int, fewest: int = FEWEST_PARTICLES
+) -> Tensor:
+    count = math.ceil(n / min(MOST_PARTICLES, MOST_VALUES // dim))
+    size = max(math.ceil(n / count), fewest)
     return torch.cat([crowd(size) for _ in range(count)])[:n]
 
 
@@ -90,7 +93,7 @@ class Ladder:
             reusable = state if stayed.float().mean() < MOST_UNRENEWED else None
             return state.x
 
-        return in_crowds(crowd, n)
+        return in_crowds(crowd, n, start.mixture.dim)
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,11 @@ class Markov:
 
     @torch.no_grad()
     def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
+        return in_crowds(
+            lambda size: self._crowd(target, size, generator), n, target.proposal.mixture.dim, 1
+        )
+
+    def _crowd(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
         # Local moves never correct the modes' weights, so the starts must have them right.
         pool = target.proposal.sample(max(8 * n, MOST_PARTICLES), generator)
         start = pool[resample(target.proposal(pool) - target.energy(pool), n, generator)]
