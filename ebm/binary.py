@@ -11,7 +11,7 @@ from torch import Tensor
 from ebm.baselines.bernoulli import Bits
 from ebm.errors import EBMError
 from ebm.inference.conditional import Restricted
-from ebm.inference.conformal import UNSEEN_PENALTY, Conformal
+from ebm.inference.conformal import UNSEEN_PENALTY, Conformal, without_strangers
 from ebm.inference.gaps import sobol
 from ebm.inference.impute import Imputed, summarise
 from ebm.nets.level import Level
@@ -73,7 +73,7 @@ class BinaryDensity(TableModel):
         return draws
 
     def calibrate(self, ordinary: Tensor, untouched: Tensor) -> None:
-        self.outliers = Conformal(self.scores(untouched).sort().values)
+        self.outliers = Conformal(without_strangers(self.scores(untouched)))
 
     def scores(self, values: Tensor) -> Tensor:
         # Rounded, so that equal rows tie exactly, whatever batch they came in.

@@ -15,7 +15,7 @@ from ebm.normalizer import LogZ
 from ebm.tensors import generator_for, in_chunks, sample_count
 from ebm.transforms.schema import Schema, find_columns
 
-CHUNK_ROWS = 8192
+CHUNK_ROWS, CHUNK_VALUES, MOST_REDRAWS = 8192, 2**19, 8
 
 
 class TableModel:
@@ -67,7 +67,8 @@ class TableModel:
     def energy(self, x: Any) -> np.ndarray:
         """−log p(x) up to a constant. It needs no normaliser."""
         values = self.schema.values(x)
-        return (self.novelty(values) - in_chunks(self._log_density, values, CHUNK_ROWS)).numpy()
+        rows = min(CHUNK_ROWS, CHUNK_VALUES // values.shape[1])
+        return (self.novelty(values) - in_chunks(self._log_density, values, rows)).numpy()
 
     def log_prob(self, x: Any) -> np.ndarray:
         """log p of each row, in nats."""
@@ -98,10 +99,25 @@ class TableModel:
         if not isinstance(given or {}, Mapping):
             raise EBMError("given must map columns to values, as in given.COLUMN=VALUE.")
         row = self._given_row(given or {})
-        x = self._draw(self.schema.encode(row), sample_count(n), sampler, generator_for(seed))
-        if not x.isfinite().all():
-            raise EBMError("The sampler reached values that are not finite; the model is broken.")
-        return self.schema.with_derived(torch.where(row.isnan(), self.schema.decode(x), row))
+        schema, generator, kept = self.schema, generator_for(seed), row[:0]
+        low, high = row.new_tensor([(c.low, c.high) for c in schema.columns]).T
+        computed = torch.tensor([bool(column.formula) for column in schema.columns])
+        size = n = sample_count(n)
+        for _ in range(MOST_REDRAWS):
+            x = self._draw(schema.encode(row), size, sampler, generator)
+            if not x.isfinite().all():
+                raise EBMError(
+                    "The sampler reached values that are not finite; the model is broken."
+                )
+            values = schema.with_derived(torch.where(row.isnan(), schema.decode(x), row))
+            # Clamping a computed column to its range would break its formula, so we draw again.
+            kept = torch.cat(
+                [kept, values[~(((values < low) | (values > high)) & computed).any(1)]]
+            )
+            if len(kept) >= n:
+                return kept[:n]
+            size = min(4 * n, math.ceil(1.5 * (n - len(kept)) * n / (len(kept) + 1))) + 16
+        raise EBMError("Hardly any sample keeps the computed columns within their range.")
 
     def _given_row(self, given: Mapping[str, Any]) -> Tensor:
         if not given:

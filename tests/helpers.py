@@ -8,6 +8,7 @@ from torch import nn
 
 from ebm.cli.main import main
 from ebm.data.preparing import split_frame
+from ebm.nets import MLP
 from ebm.training import fit
 from ebm.training.plan import Plan, build
 
@@ -73,3 +74,7 @@ class Conditioned(Plain):
         shrink = (1 + sigma[:, None] ** 2).rsqrt()
         inputs = torch.cat([3 * x * shrink, sigma[:, None].clamp(min=0.01).log()], 1)
         return super().forward(inputs) + ((x * shrink) ** 2).sum(1) / 2
+
+
+def small(dim):
+    return MLP(dim, width=8, depth=1)

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ebm.baselines.bernoulli import BernoulliMixture, Bits
+from ebm.baselines.em import Statistics, em_step
 from ebm.baselines.gmm import GMM
 from ebm.baselines.mixture import Mixture
+from ebm.transforms.robust import FEWEST_POOLED
 from ebm.transforms.transform import Transform
 
 MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 20_000, 2**24, 2000
+MOST_COMPONENTS, MOST_COVARIANCE_VALUES = 48, 2**23
 
 
 def rough_fit(
@@ -27,12 +31,39 @@ def rough_fit(
     held_weights = torch.ones_like(held[:, 0]) if held_weights is None else held_weights
     # Full covariances cost d² a row, so in many dimensions they see fewer rows.
     full_rows = min(MOST_ROWS, max(FEWEST_ROWS, MOST_VALUES // x.shape[1] ** 2))
-    fits = []
+    weights = torch.ones_like(x[:, 0]) if weights is None else weights
+    most, fits = min(MOST_COMPONENTS, MOST_COVARIANCE_VALUES // x.shape[1] ** 2), []
     for transform in transforms:
         y, (held_y, log_det) = transform.forward(x[:MOST_ROWS])[0], transform.forward(held)
         for covariance, n in (("full", full_rows), ("diag", MOST_ROWS)):
-            gmm = GMM(None, covariance, restarts=1, max_components=48, tol=4e-3, random_state=seed)
-            gmm.fit(y[:n], held_y, None if weights is None else weights[:n])
-            score = float((gmm.score_samples(held_y) + log_det) @ held_weights)
-            fits.append((score, transform, gmm.mixture_))
+            gmm = GMM(
+                None, covariance, restarts=1, max_components=most, tol=4e-3, random_state=seed
+            )
+            mixture = _pooled(gmm.fit(y[:n], held_y, weights[:n]), y[:n], weights[:n])
+            score = float((mixture.log_prob(held_y) + log_det) @ held_weights)
+            fits.append((score, transform, mixture))
     return max(fits, key=lambda fit: fit[0])[1:]
+
+
+def crowded(shares: Tensor) -> Tensor:
+    """Which components rest on enough rows to be stored, from responsibilities (rows, K)."""
+    support = (shares.sum(0) / shares.amax(0)).nan_to_num()
+    return (support >= FEWEST_POOLED) | (torch.arange(len(support)) == support.argmax())
+
+
+def _pooled(gmm: GMM, y: Tensor, weights: Tensor) -> Mixture:
+    """The mixture without the components that sit on a few rows, after one more step of EM."""
+    mixture = gmm.mixture_
+    while not (kept := crowded(mixture.log_joint(y).softmax(1) * weights[:, None])).all():
+        shares = mixture.weights[kept]
+        mixture = Mixture(shares / shares.sum(), mixture.means[kept], mixture.covariances[kept])
+    statistics = Statistics(y, weights, gmm.covariance_ == "diag")
+    return em_step(statistics, mixture, gmm.ridge_ * gmm.scale_**2)[0]
+
+
+def rough_bits(x: Tensor, held: Tensor, seed: int | None) -> Bits:
+    """The same for a binary table."""
+    fitted = BernoulliMixture(smoothing=1.0, max_components=100, random_state=seed)
+    bits = fitted.fit(x[:MOST_ROWS], held).bits_
+    kept = crowded(bits.log_joint(x[:MOST_ROWS]).softmax(1))
+    return Bits(bits.log_weights[kept].log_softmax(0), bits.logits[kept])

@@ -9,20 +9,23 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ebm.data.copies import copy_groups
 from ebm.data.describing import describe_columns
 from ebm.data.filling import fill_bits, fill_gaps
+from ebm.data.screening import check_labels, without_wild_cells
 from ebm.data.splits import (
     Rows,
     Splits,
     calibration_rows,
-    copy_groups,
     deal,
     held_out_rows,
     merge_groups,
 )
 from ebm.errors import EBMError
 from ebm.tensors import generator_for, uniform_like
-from ebm.transforms import recognition
+from ebm.transforms.formulas import mark_derived
+from ebm.transforms.robust import FEWEST_POOLED
+from ebm.transforms.schema import Schema
 
 FEWEST_ROWS, MOST_COLUMNS, MOST_REAL_COLUMNS = 5, 2000, 1000
 VAL_SHARE, TEST_SHARE = 0.1, 0.1
@@ -53,10 +56,8 @@ def split_frame(
             f"Found {n} sample(s) to learn from; at least {FEWEST_ROWS} rows are needed."
         )
     generator = generator_for(seed, "data")
-    labels = copy_groups(
-        torch.tensor(np.stack([c.factorize()[0] for _, c in frame.items()], 1)).double()
-    )
-    notes = []
+    labels = copy_groups(torch.tensor(np.stack([c.factorize()[0] for _, c in frame.items()], 1)))
+    frame, notes = without_wild_cells(frame)
     if copies := n - len(labels.unique()):
         notes.append(f"{copies} rows are copies of others, and stay in one split with them.")
     if groups is not None:
@@ -66,17 +67,18 @@ def split_frame(
         0 if test else calibration_rows(n, TEST_SHARE) if test_rows is None else test_rows,
     ]
     parts = deal(labels, sizes, generator)
-    schema, left_out = describe_columns(train := frame.iloc[parts[0].numpy()], kinds or {})
-    schema = replace(schema, columns=recognition.mark_derived(schema.columns, schema.values(train)))
+    schema, left_out = _describe(frame, parts[0], kinds or {})
     if not schema.modelled:
         raise EBMError(
             f"No column varies, so there is no density to fit: {', '.join(schema.names)}."
         )
     values = [schema.values(frame.iloc[part.numpy()]) for part in parts]
     shares = [weights[part] / weights.mean() for part in parts]
-    for i, given in ((1, val), (2, test)):
+    for i, split, given in ((1, "validation", val), (2, "test", test)):
         if given:
-            values[i] = schema.values(given(schema))
+            cells, more = without_wild_cells(given(schema), f" of the {split} file")
+            check_labels(schema, values[0], cells, split)
+            values[i], notes = schema.values(cells), notes + more
             shares[i] = torch.ones_like(values[i][:, 0])
     if schema.is_binary:
         x = fill_bits([schema.encode(v) for v in values], generator)
@@ -85,6 +87,27 @@ def split_frame(
         x = fill_gaps(x[0], x[1:], generator)
     rows, held = map(Rows, values, x, shares), frame.index[torch.cat(parts[1:]).numpy()]
     return Splits(schema, next(rows), next(rows), next(rows), None, left_out, notes, held_out=held)
+
+
+def _describe(
+    frame: pd.DataFrame, train: Tensor, kinds: Mapping[str, str]
+) -> tuple[Schema, dict[str, str]]:
+    """From the training rows, except that any row can refute a constant or a formula."""
+    scarce = frame.columns[frame.count() < FEWEST_POOLED]
+    frame = frame.drop(columns=scarce)
+    schema, left_out = describe_columns(frame.iloc[train.numpy()], kinds)
+    left_out |= dict.fromkeys(scarce, f"fewer than {FEWEST_POOLED} values")
+    if not schema.columns:
+        return schema, left_out
+    refuted = schema.unseen(schema.values(frame)).any(0).tolist()
+    columns = [
+        describe_columns(frame[[column.name]], kinds)[0].columns[0]
+        if column.kind == "derived" and varies
+        else column
+        for column, varies in zip(schema.columns, refuted, strict=True)
+    ]
+    schema = replace(schema, columns=columns)
+    return replace(schema, columns=mark_derived(columns, schema.values(frame))), left_out
 
 
 def check_width(frame: pd.DataFrame) -> None:

@@ -10,16 +10,11 @@ from torch import Tensor
 
 from ebm.baselines.mixture import Mixture
 from ebm.errors import EBMError
-from ebm.tensors import generator_for
 from ebm.transforms.schema import Schema
 
 if TYPE_CHECKING:
     from ebm.data.streaming import Pools
 
-# Rows repeat by chance, not by copying, if shuffled columns repeat at least this share as often.
-CHANCE_SHARE = 0.25
-# So does a row that is this common, such as all zeros: new data will hold it as well.
-HEAP_SHARE, HEAP_CONTRAST = 0.02, 20
 MOST_HELD_OUT = 20_000
 MOST_LISTED_ALIKE = 30
 
@@ -78,27 +73,6 @@ class Splits:
         if len(set(described.values())) <= 2 and len(lines) > MOST_LISTED_ALIKE:
             lines = [f"  {n} columns: {text}" for text, n in Counter(described.values()).items()]
         return "\n".join([counts, *lines, *self.notes])
-
-
-def copy_groups(values: Tensor) -> Tensor:
-    """A label for each row, shared by copies of it, unless rows repeat by chance."""
-
-    def label(rows: Tensor) -> Tensor:
-        labels: Tensor = rows.nan_to_num(nan=torch.inf).unique(dim=0, return_inverse=True)[1]
-        return labels
-
-    generator, n = generator_for(0), len(values)
-    labels = label(values)
-    repeats = n - 1 - int(labels.max())
-    if not repeats:
-        return torch.arange(n)
-    shuffled = torch.stack([cells[torch.randperm(n, generator=generator)] for cells in values.T], 1)
-    chance_repeats = n - 1 - int(label(shuffled).max())
-    if chance_repeats >= CHANCE_SHARE * repeats:
-        return torch.arange(n)
-    counts = labels.bincount()
-    heap = counts[labels] >= max(HEAP_SHARE * n, HEAP_CONTRAST * int(counts.median()))
-    return torch.where(heap, len(counts) + torch.arange(n), labels).unique(return_inverse=True)[1]
 
 
 def merge_groups(first: Tensor, second: Tensor) -> Tensor:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ebm.errors import EBMError
+from ebm.transforms.robust import fences
 
 UNSEEN_PENALTY = 1000.0  # for each cell unlike any in training; ordinary rows score far less
 # Equal rows must tie, though another machine or batch rounds their scores differently.
 ROUNDING = 1e-6
+STRANGE_SHARE = 0.12
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,16 @@ class Conformal:
         """Scores above this have p ≤ `rate`."""
         allowed = math.floor(rate * (len(self.calibration) + 1) + 1e-9)
         return float(self.calibration[-allowed] + ROUNDING) if allowed else math.inf
+
+
+def without_strangers(scores: Tensor) -> Tensor:
+    """Sorted scores, with the few that are far above all others lowered to the highest of the rest.
+
+    Such rows are outliers themselves. Left as they are, they would set a threshold that nothing
+    passes; dropped, they could leave too few rows for any p-value to be small.
+    """
+    highest = fences(scores, max(2, int(STRANGE_SHARE * len(scores))))[1]
+    return scores.clamp(max=highest).sort().values
 
 
 Rule = TypeVar("Rule", bound=Conformal)

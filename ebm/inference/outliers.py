@@ -16,12 +16,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ebm.inference.conformal import UNSEEN_PENALTY, Conformal
+from ebm.inference.conformal import UNSEEN_PENALTY, Conformal, without_strangers
 from ebm.inference.gaps import fill_centrally
 from ebm.inference.latent import Latent
 from ebm.nets.level import CHUNK_ROWS, FARTHEST
 from ebm.samplers.strategies import Ladder
 from ebm.tensors import generator_for, in_chunks
+from ebm.transforms.robust import tame_std
 from ebm.transforms.schema import Schema
 
 VIEW_WEIGHTS = (1.0, 1.0, 2.0)
@@ -41,7 +42,7 @@ class OutlierRule(Conformal):
         cls, latent: Latent, schema: Schema, ordinary: Tensor, calibration: Tensor
     ) -> "OutlierRule":
         cells = ordinary[:, schema.modelled]
-        scales = (cells - cells.nanmean(0)).square().nanmean(0).sqrt()
+        scales = torch.stack([tame_std(each) for each in cells.T])
         ordered = torch.tensor([len(column.levels) <= 2 for column in schema.axes])
         scales = torch.where(ordered & (scales > 0), scales, math.inf)
         y = Ladder(levels=12, moves=1, jumps=4).draw(latent.target, LANDMARKS, generator_for(0))
@@ -49,9 +50,12 @@ class OutlierRule(Conformal):
         rule = cls(torch.empty(0), scales, landmarks, torch.empty(0), torch.empty(0))
         views = rule._views(latent, schema, ordinary[:REFERENCE_ROWS])
         low, middle, high = views.quantile(views.new_tensor([0.1, 0.5, 0.9]), dim=0)
-        spreads = torch.maximum(high - low, (views - middle).abs().mean(0)).clamp(min=1e-2)
+        tamed = torch.stack([without_strangers(each) for each in views.T], 1)
+        spreads = torch.maximum(high - low, (tamed - middle).abs().mean(0)).clamp(min=1e-2)
         rule = replace(rule, centres=middle, spreads=spreads / views.new_tensor(VIEW_WEIGHTS))
-        return replace(rule, calibration=rule.scores(latent, schema, calibration).sort().values)
+        return replace(
+            rule, calibration=without_strangers(rule.scores(latent, schema, calibration))
+        )
 
     def _views(self, latent: Latent, schema: Schema, values: Tensor) -> Tensor:
         x = fill_centrally(latent, schema.encode(values))
@@ -71,6 +75,10 @@ class OutlierRule(Conformal):
         return torch.stack([unusual, energy - log_det, in_chunks(distance, rows, CHUNK_ROWS)], 1)
 
     def scores(self, latent: Latent, schema: Schema, values: Tensor) -> Tensor:
-        views = in_chunks(lambda rows: self._views(latent, schema, rows), values, 16 * CHUNK_ROWS)
+        views = in_chunks(
+            lambda rows: self._views(latent, schema, rows),
+            values,
+            min(16 * CHUNK_ROWS, 2**20 // values.shape[1]),
+        )
         unseen = schema.unseen(values).sum(1)
         return ((views - self.centres) / self.spreads).sum(1) + UNSEEN_PENALTY * unseen

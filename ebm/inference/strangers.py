@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ebm.inference.conformal import Conformal
+from ebm.inference.conformal import Conformal, without_strangers
 from ebm.samplers.flow import denoised
 from ebm.tensors import generator_for, normal_like
 
@@ -46,7 +46,7 @@ class StrangerRule(Conformal):
         values, vectors = torch.linalg.eigh(z.T @ z / len(z))
         shrinkage = SHRINKAGE + (len(values) / len(z)) ** 2
         rule = cls(z[:0, 0], centre, vectors * (values + shrinkage).rsqrt() / spread[:, None])
-        scores = rule.scores(untouched).sort().values
+        scores = without_strangers(rule.scores(untouched))
         usual = scores.median().clamp(min=1e-12)
         return cls(scores / usual, centre, rule.whitening / usual)
 

@@ -32,7 +32,8 @@ class Wall:
     def around(cls, y: Tensor) -> "Wall":
         centre, scale = y.mean(0).float(), y.std(0).float().clamp(min=1e-12)
         farthest = float(((y - centre) / scale).norm(dim=1).max())
-        return cls(centre, scale, max(farthest + 1, math.sqrt(y.shape[1]) + 3))
+        # Rounded up, so as not to give the farthest row away.
+        return cls(centre, scale, max(math.ceil(farthest) + 1.0, math.sqrt(y.shape[1]) + 3))
 
     def __call__(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """The wall's energy and its gradient."""

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ebm.baselines.bernoulli import BernoulliMixture, Bits
+from ebm.baselines.bernoulli import Bits
 from ebm.baselines.mixture import Mixture
-from ebm.baselines.rough import rough_fit
+from ebm.baselines.rough import rough_bits, rough_fit
 from ebm.binary import BinaryDensity
 from ebm.data.splits import Splits
 from ebm.density import Density
@@ -27,6 +27,7 @@ from ebm.training.feeds import Feed, Pooled, Resident
 from ebm.training.recipe import Recipe, noise_floor
 from ebm.training.team import Team
 from ebm.training.validation import DRAWS, FINAL_DRAWS, Validator
+from ebm.transforms.robust import pooled_quantile
 from ebm.transforms.support import Support
 from ebm.transforms.transform import Transform
 
@@ -174,7 +175,8 @@ def _support(splits: Splits, loss: NonNegativeScoreMatching, scaled: bool) -> Su
     as_given = Support(low, high, torch.ones_like(low), torch.full_like(low, math.inf))
     if not scaled:
         return as_given
-    middle, far = (x[:MOST_GUIDE_ROWS] - low).quantile(x.new_tensor([0.5, 0.99]), dim=0)
+    ordered = (x[:MOST_GUIDE_ROWS] - low).sort(0).values
+    middle, far = pooled_quantile(ordered, 0.5), pooled_quantile(ordered, 0.99)
     heavy = (far > HEAVY_TAIL * middle) & high.isinf()
     bent = replace(as_given, knee=torch.where(heavy, middle / 2, math.inf))
     return replace(bent, scale=(bent.compressed(x) - low).square().mean(0).sqrt())
@@ -187,8 +189,7 @@ class BinaryProblem(_Table):
 
     @staticmethod
     def survey(splits: Splits, loss: Objective, kind: str, seed: int) -> Bits:
-        guide = BernoulliMixture(smoothing=1.0, max_components=100, random_state=seed)
-        return guide.fit(splits.train.x[:MOST_GUIDE_ROWS], splits.val.x).bits_
+        return rough_bits(splits.train.x, splits.val.x, seed)
 
     @property
     def recipe(self) -> Recipe:

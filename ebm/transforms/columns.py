@@ -36,6 +36,13 @@ class Column:
     def is_text(self) -> bool:
         return any(isinstance(level, str | bool) for level in self.levels)
 
+    def numbers(self, values: Tensor) -> Tensor:
+        """The numbers that values stand for, which for a category of numbers are not its index."""
+        if not self.levels or self.is_text:
+            return values
+        table = values.new_tensor([*self.levels, math.nan])
+        return table[values.nan_to_num(UNSEEN).long()]
+
     def at_atom(self, values: Tensor) -> Tensor:
         return torch.isin(values, values.new_tensor(self.atoms))
 
@@ -72,7 +79,9 @@ class Column:
             values = self.origin + ((values - self.origin) / self.step).round() * self.step
         if self.decimals is not None:
             values = values.round(decimals=self.decimals)
-        return values.clamp(self.low, self.high) + 0.0  # no negative zero
+        if not self.formula:  # a bound must not break a formula
+            values = values.clamp(self.low, self.high)
+        return values + 0.0  # no negative zero
 
     def allows(self, value: float) -> bool:
         return self.low <= value <= self.high and (self.kind != "integer" or value.is_integer())

@@ -1,16 +1,16 @@
 """Work out from training values what kind of column they come from."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ebm.transforms.columns import Column
+from ebm.transforms.robust import FEWEST_POOLED, pooled_quantile, significant
 
 FEW_LEVELS = 12
 SIGNIFICANT_DIGITS = 12
-ON_GRID_SHARE, GRID_TOLERANCE = 0.9, 0.06
+ON_GRID_SHARE, GRID_TOLERANCE, STRAY_SHARE = 0.9, 0.06, 0.02
 ATOM_SHARE, ATOM_CONTRAST, CAP_SHARE, CAP_CONTRAST = 0.05, 6, 0.005, 3
 ATOM_ROWS, MOST_ATOMS = 8, 12
 LARGE_HEAP = 0.15  # from this share of the rows, an atom gets a wide cell with empty margins
@@ -32,15 +32,23 @@ def numeric(name: str, values: Tensor, kind: str | None = None) -> Column:
         return Column(name, kind)
     grid = _grid(distinct, counts)
     few = len(distinct) <= FEW_LEVELS and len(values) >= 5 * len(distinct)
+    if few and grid:  # a grid that would move one of so few values is no grid
+        offsets, slack = (distinct - low) / grid, 10.0**-decimals / grid if decimals else 1e-6
+        grid = grid if ((offsets - offsets.round()).abs() <= slack).all() else None
     # A few well-used values off any close grid are a menu (doses, codes) rather than a scale.
     dense = grid is not None and round((high - low) / grid) <= 2 * len(distinct)
-    menu = len(distinct) == 2 or (not dense and counts.min() >= 5)
+    shared = counts >= FEWEST_POOLED
+    # A rare value may be listed only if it is a short code, not one person's figure.
+    listable = bool((shared | ((distinct == distinct.round()) & (distinct.abs() < 1000))).all())
+    menu = listable and (len(distinct) == 2 or not dense)
     if kind is None and few and menu:
         return categorical(name, distinct.tolist())
     if kind == "integer":
         grid, decimals = 1.0, 0
     step = grid or (0.0 if decimals is None else 10.0**-decimals)
     origin = float(distinct[counts.argmax()])
+    if step and not shared.any():  # any point of the grid will do, so not a row's own
+        origin += step * round((float(values.mean()) - origin) / step)
     if decimals is not None:
         printed = round(step, decimals)  # seconds written as minutes are on no decimal grid
         step, origin = (
@@ -56,8 +64,8 @@ def numeric(name: str, values: Tensor, kind: str | None = None) -> Column:
         step,
         origin if step else 0.0,
         decimals,
-        low if few or low in atoms else floor,
-        high if few or high in atoms else ceiling,
+        low if (few and shared[0]) or low in atoms else floor,
+        high if (few and shared[-1]) or high in atoms else ceiling,
         atoms,
         _atom_width(values, step) * (4 if large else 1) if atoms else 0.0,
         atom_fill=0.5 if large else 1.0,
@@ -97,7 +105,9 @@ def _grid(distinct: Tensor, counts: Tensor) -> float | None:
         step = float(gaps.sum() / (gaps / step).round().sum())
         offsets = (distinct[ranked[1:]] - anchor) / step
         on_grid = (offsets - offsets.round()).abs() < GRID_TOLERANCE
-        if counts[ranked[1:]][on_grid].sum() >= ON_GRID_SHARE * rows:
+        # A value that many rows share is no stray: snapping would turn it into another.
+        strays = counts[ranked[1:]][~on_grid]
+        if strays.sum() <= (1 - ON_GRID_SHARE) * rows and not (strays > STRAY_SHARE * rows).any():
             return step
     return None
 
@@ -119,7 +129,8 @@ def _atoms(distinct: Tensor, counts: Tensor, step: float) -> list[float]:
 
 def _atom_width(values: Tensor, step: float) -> float:
     distinct = values.unique()
-    return max(step, float(distinct[3 * len(distinct) // 4] - distinct[len(distinct) // 4]) / 4)
+    spread = float(pooled_quantile(distinct, 0.75) - pooled_quantile(distinct, 0.25))
+    return max(step, significant((spread or float(distinct.std())) / 4, 2))
 
 
 def _natural_bounds(low: float, high: float, step: float, rows: int) -> tuple[float, float]:
@@ -127,44 +138,9 @@ def _natural_bounds(low: float, high: float, step: float, rows: int) -> tuple[fl
     if rows < 20:
         return -math.inf, math.inf
     if low >= 0:
-        floor = min(low, step or low / 2)  # a positive column stays positive
+        # A positive column stays positive. A power of ten says little about its least value.
+        floor = low and min(10.0 ** math.floor(math.log10(low)), step or math.inf)
+        floor = step if step and low >= step else floor
         top = next((top for top in (1.0, 100.0) if 0.98 * top <= high <= top), math.inf)
         return floor, top
     return -math.inf, 0.0 if high <= 0 else math.inf
-
-
-def mark_derived(columns: list[Column], values: Tensor) -> list[Column]:
-    """Mark columns that are exact linear functions of earlier ones, which have no joint density."""
-    numbers = [j for j, c in enumerate(columns) if c.kind != "derived" and not c.levels]
-    rows = values[:, numbers]
-    rows = rows[rows.isfinite().all(1)]
-    rows = rows[:: math.ceil(len(rows) / 5000) or 1].unique(dim=0) if numbers else rows
-    if len(numbers) < 2 or len(rows) < len(numbers) + 2:
-        return columns
-    mean, std = rows.mean(0), rows.std(0).clamp(min=1e-300)
-    z, columns = (rows - mean) / std, list(columns)
-    basis, kept = z[:, :0], []
-    for i, j in enumerate(numbers):
-        residual = z[:, i]
-        for _ in range(2):  # Gram-Schmidt needs a second pass to stay orthogonal
-            residual = residual - basis @ (basis.T @ residual)
-        if not z[:, i].any():
-            continue
-        if residual.abs().max() > 1e-5:
-            basis = torch.cat([basis, (residual / residual.norm())[:, None]], 1)
-            kept.append(i)
-            continue
-        solution = torch.linalg.lstsq(z[:, kept], z[:, i : i + 1]).solution[:, 0]
-        slopes = torch.where(solution.abs() > 1e-6, solution * std[i] / std[kept], 0.0)
-        columns[j] = replace(
-            columns[j],
-            kind="derived",
-            step=0.0,
-            atoms=[],
-            origin=float(mean[i] - slopes @ mean[kept]),
-            formula={
-                columns[numbers[k]].name: float(s) for k, s in zip(kept, slopes, strict=True) if s
-            },
-            tolerance=1e-3 * float(std[i]),
-        )
-    return columns

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ebm.transforms.robust import FEWEST_POOLED
+
 CELLS, REACH = 2048, 5.0
 WIDTH = 2 * REACH / CELLS
 BANDWIDTHS = (0.5, 1.5, 4.0, 12.0, 36.0)  # in cells
@@ -50,12 +52,22 @@ class Relief:
         gaussian = torch.special.ndtr(edges).diff().expand(d, -1)
         cells = torch.arange(CELLS, dtype=w.dtype)
         fits, left_out = [gaussian], [gaussian]
-        for bandwidth in BANDWIDTHS:
+        sparse = gaussian, gaussian
+        for bandwidth in reversed(BANDWIDTHS):
             kernel = (-0.5 * (cells / bandwidth) ** 2).clamp(min=-100).exp()
             kernel = kernel[(cells[:, None] - cells).abs().long()]
+            # A bump on fewer than five rows would show them, so there the next wider fit stands in.
+            crowded = counts @ (kernel > 0.01).to(w) >= FEWEST_POOLED
             kernel /= kernel.sum(1, keepdim=True)
-            fits.append(counts @ kernel / n)
-            left_out.append((fits[-1] * n - kernel.diagonal()).clamp(min=0) / (n - 1))
+            fit = counts @ kernel / n
+            without = (fit * n - kernel.diagonal()).clamp(min=0) / (n - 1)
+            fit, without = (
+                torch.where(crowded, fit, sparse[0]),
+                torch.where(crowded, without, sparse[1]),
+            )
+            sparse = fit, without
+            fits.append(fit / fit.sum(1, keepdim=True))
+            left_out.append(without / fit.sum(1, keepdim=True))
         others = torch.stack(left_out)
         weights = w.new_ones(len(fits), d, 1)
         for _ in range(100):  # EM

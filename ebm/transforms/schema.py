@@ -153,8 +153,11 @@ class Schema:
         return values
 
     def _derive(self, column: Column, values: Tensor) -> Tensor:
-        sources = values[:, [self.names.index(name) for name in column.formula]]
-        return sources @ values.new_tensor(list(column.formula.values())) + column.origin
+        total = values.new_full((len(values),), column.origin)
+        for name, slope in column.formula.items():
+            j = self.names.index(name)
+            total = total + slope * self.columns[j].numbers(values[:, j])
+        return total
 
     def unseen(self, values: Tensor) -> Tensor:
         """Cells unlike any in training: a new category, or a broken constant or formula."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from ebm.errors import EBMError
 from ebm.tensors import in_chunks
 from ebm.transforms.relief import Relief
+from ebm.transforms.robust import pooled_quantile
 from ebm.transforms.support import Chart, Support
 from ebm.transforms.warp import Warp
 
@@ -93,9 +94,9 @@ class Transform:
         if kind == "none":
             return cls(kind, zeros, zeros + 1, None, None, zeros, identity)
         ordered = x.sort(0).values
-        centre, span = ordered[len(x) // 2], ordered[-1] - ordered[0]
-        scale = (ordered[-1 - len(x) // 10] - ordered[len(x) // 10]) / 2.56
-        scale = torch.where(scale > 0, scale, torch.where(span > 0, span, 1.0))
+        centre, spread = pooled_quantile(ordered, 0.5), x.std(0, correction=0)
+        scale = (pooled_quantile(ordered, 0.9) - pooled_quantile(ordered, 0.1)) / 2.56
+        scale = torch.where(scale > 0, scale, torch.where(spread > 0, spread, 1.0))
         w, warp, relief = (x - centre) / scale, None, None
         if kind in ("warp", "fine"):
             warp = Warp.fit(w)

@@ -7,6 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ebm.tensors import in_chunks
+
 TERMS, STEPS, SUMMARY_ROWS = 6, 300, 512
 NARROWEST = 0.01  # in robust standard deviations; bounds the density that a tie can earn
 FARTHEST = 40.0  # the inverse is sought within sinh(±40) robust standard deviations
@@ -33,7 +35,8 @@ class Warp:
     def _table(self) -> tuple[Tensor, Tensor]:
         ticks = torch.linspace(-1, 1, 8193, dtype=self.offsets.dtype)
         grid = (ticks * (2 + (FARTHEST - 2) * ticks**4)).sinh()
-        return grid, self.forward(grid[:, None])[0].T.contiguous()
+        table = in_chunks(lambda x: self.forward(x)[0], grid[:, None], 512)
+        return grid, table.T.contiguous()
 
     def inverse(self, w: Tensor) -> Tensor:
         """Interpolate in a table of the warp, then take Newton steps inside that cell."""
