@@ -7,7 +7,7 @@ from torch import Tensor
 
 FEWEST_POOLED = 5  # no stored mean, knot, bound or heap rests on fewer rows
 FEWEST_ROWS, TAIL_ROWS = 15, 20
-SMALLEST_LEAP, SURPRISE = 4.0, 7.0  # a ratio of distances; nats
+SMALLEST_LEAP, SURPRISE = 4.0, 8.0  # a ratio of distances; nats
 
 
 def pooled_quantile(ordered: Tensor, share: float) -> Tensor:
