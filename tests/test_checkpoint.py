@@ -30,13 +30,17 @@ def test_the_other_kinds_of_format_1_still_open_whole(kind):
     )
     np.testing.assert_allclose(model.outlier_score(known["x"]), known["outlier_score"], rtol=1e-3)
     np.testing.assert_allclose(model.p_value(known["x"]), known["p_value"], atol=0.02)
+    np.testing.assert_allclose(model.log_prob(known["x"]), known["log_prob"], rtol=1e-3)
     assert model.sample(2, seed=0).shape[1:] == known["x"].shape[1:]
 
 
 def test_a_run_folder_of_format_1_still_resumes(tmp_path):
     run = shutil.copytree(FIXTURES / "format-1-run", tmp_path / "run")
     command("train", f"resume={run}")
-    assert torch.load(run / "last.ckpt")["progress"]["steps_done"] == 30
+    found = torch.load(run / "last.ckpt")["progress"]
+    expected = torch.load(FIXTURES / "format-1-run-ending.pt")
+    assert found["steps_done"] == 30
+    torch.testing.assert_close(found["weights"], expected, atol=1e-4, rtol=0)
 
 
 def test_loading_needs_nothing_heavy(shop_run):
