@@ -1,6 +1,7 @@
 """Deep energy-based models, trained by score matching."""
 
 import importlib
+import logging
 from typing import Any
 
 # Imported at first use, so that the command line starts quickly and `load` never needs Lightning.
@@ -14,8 +15,10 @@ _NAMES = {
     "OutlierDetector": "estimators",
     "EBMError": "errors",
 }
-_MODULES = ("baselines", "losses", "nets", "normalizer", "samplers")
+_MODULES = ("baselines", "losses", "nets", "normalizer", "samplers", "training")
 __all__ = [*_NAMES, *_MODULES]
+# Without a handler, Python would print the warnings of a fit to stderr.
+logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:

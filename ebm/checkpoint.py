@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,6 +25,7 @@ from ebm.inference.strangers import StrangerRule
 from ebm.nets import built_in
 from ebm.nets.level import Level, Wall
 from ebm.normalizer import LogZ
+from ebm.tensors import seeded
 from ebm.transforms.columns import Column
 from ebm.transforms.relief import Relief
 from ebm.transforms.schema import Schema
@@ -41,13 +43,15 @@ def plain(value: Any) -> Any:
     """Dataclasses as dictionaries, with tensors copied: a view would bring its whole storage."""
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
     if isinstance(value, nn.Module):
         kind = type(value)
         name = next((name for name, known in built_in().items() if kind is known), None)
         return {
             "built_in": name,
             "class": f"{kind.__module__}.{kind.__qualname__}",
-            "arguments": value.arguments if name else None,
+            "arguments": plain(value.arguments) if name else None,
             "weights": plain(dict(value.state_dict())),
         }
     if dataclasses.is_dataclass(value):
@@ -166,7 +170,7 @@ def _network(stored: dict[str, Any], net: nn.Module | None) -> nn.Module:
                 "checkpoint never imports code. Name it again: ebm.load(path, net=YourNet(...)), "
                 f"or model._target_={stored['class']} on the command line."
             )
-        with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random stream
+        with seeded(0):  # loading must not move the caller's random stream
             net = built_in()[stored["built_in"]](**stored["arguments"])
     try:
         net.load_state_dict(stored["weights"])

@@ -1,7 +1,10 @@
 """Conversions at the edge of the package: users' arrays and seeds in, tensors out."""
 
+import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,8 @@ import torch
 from torch import Tensor
 
 from ebm.errors import EBMError
+
+_GLOBAL_STREAM = threading.RLock()
 
 
 def as_rows(x: Any, columns: int | None = None) -> Tensor:
@@ -44,8 +49,25 @@ def generator_for(
     importance draws that replayed the data's own random numbers would bias log Z.
     """
     if seed is None:
-        seed = int(torch.randint(2**62, ()))
+        with _GLOBAL_STREAM:
+            seed = int(torch.randint(2**62, ()))
     return torch.Generator(device).manual_seed(zlib.crc32(f"{purpose} {seed}".encode()))
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Borrow torch's global stream, which initialisers, dropout and compiled code draw from.
+
+    The caller's own stream is put back afterwards. Threads take turns, so each keeps its seed.
+    """
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with _GLOBAL_STREAM, torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(int(seed))
+        yield
+
+
+def is_count(value: object, least: int = 1) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def normal_like(x: Tensor, generator: torch.Generator) -> Tensor:
@@ -58,7 +80,7 @@ def uniform_like(x: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def sample_count(n: Any) -> int:
-    if not isinstance(n, int | np.integer) or n < 1:
+    if not is_count(n):
         raise EBMError(f"The number of samples must be a positive integer, not {n!r}.")
     return int(n)
 

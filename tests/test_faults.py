@@ -50,7 +50,7 @@ def signal_at(patch, when, number):
 @pytest.mark.parametrize(
     ("number", "settings"),
     [
-        (signal.SIGTERM, (*SMALL, "loss=cd")),
+        (signal.SIGUSR1, (*SMALL, "loss=cd")),
         (signal.SIGINT, (*SMALL, "loss=nce")),
         (signal.SIGTERM, ("data=digits", "model.widths=[4]", "model.dense=4")),
     ],

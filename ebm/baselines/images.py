@@ -9,7 +9,7 @@ from torch import Tensor
 from ebm.baselines.gmm import GMM
 from ebm.baselines.kde import KDE
 from ebm.baselines.mixture import Mixture
-from ebm.tensors import in_chunks
+from ebm.tensors import in_chunks, seeded
 
 MOST_AXES, ROWS_AN_AXIS, MOST_COMPONENTS = 50, 20, 64
 
@@ -23,8 +23,7 @@ class PrincipalGMM:
     def fit(self, x: Tensor, validation: Tensor) -> Self:
         d, self.mean = x.shape[1], x.mean(0)
         count = max(1, min(MOST_AXES, d // 2, len(x) // ROWS_AN_AXIS))
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.random_state)
+        with seeded(self.random_state):
             axes = torch.svd_lowrank((x - self.mean).float(), min(2 * count, d), niter=4)[2]
         self.axes = torch.linalg.qr(axes[:, :count].double()).Q
         held, rest = self._split(validation)

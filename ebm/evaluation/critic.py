@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ebm.data.images import ImageSplits
-from ebm.tensors import in_chunks
+from ebm.tensors import in_chunks, seeded
 
 MOST_STEPS, BATCH, RATE, FEATURES = 1500, 128, 4e-3, 128
 NEIGHBOURS = 3
@@ -22,8 +22,7 @@ class Critic:
     def __init__(self, splits: ImageSplits, seed: int) -> None:
         self.splits, self.labelled = splits, splits.labels is not None
         self.classes = 4 if splits.labels is None else int(splits.labels.max()) + 1
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed), torch.enable_grad():
             self._train()
         test = splits.test[:5000]
         x, labels = self._examples(test, torch.arange(len(test)) % 4)

@@ -13,7 +13,7 @@ from ebm.derivatives import Energy, energy
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective
 from ebm.samplers.proposal import Proposal
-from ebm.tensors import generator_for
+from ebm.tensors import generator_for, is_count
 
 STEEPEST = 10.0
 
@@ -49,7 +49,7 @@ class NoiseContrastive(Objective):
         super().__init__()
         if generator not in GENERATORS:
             raise EBMError(f"Unknown generator {generator!r}; choose from {', '.join(GENERATORS)}.")
-        if not isinstance(ratio, int) or ratio < 1:
+        if not is_count(ratio):
             raise EBMError(f"ratio must be a positive integer, not {ratio!r}.")
         self.generator, self.ratio, self.noise = generator, ratio, noise
         self.log_z = nn.Parameter(torch.zeros(()))

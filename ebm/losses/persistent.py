@@ -14,7 +14,7 @@ from ebm.samplers.jump import Jump
 from ebm.samplers.mala import MALA
 from ebm.samplers.proposal import Proposal, Tractable
 from ebm.samplers.state import State
-from ebm.tensors import generator_for
+from ebm.tensors import generator_for, is_count
 
 TUNING_GAIN = 0.1
 
@@ -40,7 +40,7 @@ class ContrastiveDivergence(Objective):
 
     def __init__(self, steps: int = 2) -> None:
         super().__init__()
-        if not isinstance(steps, int) or steps < 1:
+        if not is_count(steps):
             raise EBMError(f"steps must be a positive integer, not {steps!r}.")
         self.steps = steps
         self.guide: Mixture | Bits | None = None

@@ -9,7 +9,7 @@ from ebm.derivatives import Energy, axes, energy
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective
 from ebm.losses.persistent import ContrastiveDivergence
-from ebm.tensors import generator_for
+from ebm.tensors import generator_for, is_count
 
 MOST_FLIPS, DRAWS_A_ROW, MOST_CHAIN_STEPS = 100, 8, 16
 
@@ -32,7 +32,7 @@ class RatioMatching(Objective):
 
     def __init__(self, flips: int | None = None, contrast: float = 1.0) -> None:
         super().__init__()
-        if flips is not None and not (isinstance(flips, int) and flips > 0):
+        if flips is not None and not is_count(flips):
             raise EBMError(f"flips must be a positive integer, not {flips!r}.")
         if not contrast >= 0:
             raise EBMError(f"contrast must not be negative, as {contrast!r} is.")

@@ -8,6 +8,7 @@ from torch import Tensor
 from ebm.derivatives import Derivatives, Energy
 from ebm.errors import EBMError
 from ebm.losses.objective import Batch, Objective, dot
+from ebm.tensors import is_count
 
 KINDS = ("rademacher", "gaussian", "sphere")
 
@@ -24,7 +25,7 @@ class SlicedScoreMatching(Objective):
         super().__init__()
         if kind not in KINDS:
             raise EBMError(f"Unknown kind of projection {kind!r}; choose from {', '.join(KINDS)}.")
-        if not isinstance(projections, int) or projections < 1:
+        if not is_count(projections):
             raise EBMError(f"projections must be a positive integer, not {projections!r}.")
         self.projections, self.kind, self.variance_reduced = projections, kind, variance_reduced
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ebm.derivatives import Derivatives, by_autograd
 from ebm.errors import EBMError
 from ebm.nets.layers import Chain, Filter, Layer, Trace, Unit
+from ebm.tensors import is_count
 
 EPSILON = 1e-3
 FREQUENCIES, FEATURES = 8, 64
@@ -46,7 +47,7 @@ class Conv(nn.Module):
         widths, blocks = widths or WIDTHS[small:], blocks or BLOCKS[small:]
         lists = all(isinstance(sizes, list | tuple) and sizes for sizes in (widths, blocks))
         sizes = [dense, patch, *widths] if lists else [0]
-        if not all(isinstance(size, int) and size > 0 for size in sizes):
+        if not all(is_count(size) for size in sizes):
             raise EBMError(
                 "Conv needs positive whole sizes, with lists such as [32,64] for widths and "
                 f"blocks, not widths={widths}, blocks={blocks}, dense={dense} and patch={patch}."

@@ -10,6 +10,7 @@ from ebm.errors import EBMError
 from ebm.nets.products import linear
 from ebm.nets.sweeps import EPSILON, Sweeps, Tape, sweep
 from ebm.nets.tangents import along_every_axis
+from ebm.tensors import is_count
 
 # σ enters as 2(1 + σ²/k²)^−½ − 1 for these knees k. Each feature is flat in σ near zero, as the
 # energy of a smooth density is, so the network extends sensibly below the levels that it has seen.
@@ -33,7 +34,7 @@ class MLP(nn.Module):
         super().__init__()
         self.arguments = {"dim": dim, "width": width, "depth": depth, "members": members}
         for name, size in self.arguments.items():
-            if not isinstance(size, int) or size < 1:
+            if not is_count(size):
                 raise EBMError(f"The MLP's {name} must be a positive integer, not {size!r}.")
         self.dim, self.members = dim, members
         fan_in = dim + len(KNEES)

@@ -12,7 +12,7 @@ from ebm.errors import EBMError
 from ebm.samplers.chains import Mover
 from ebm.samplers.mala import MALA
 from ebm.samplers.state import State
-from ebm.tensors import normal_like
+from ebm.tensors import is_count, normal_like
 
 CROWDING = 7  # levels are even in σ^(1/7), as in Karras et al. 2022
 
@@ -57,8 +57,7 @@ class Flow:
     corrections: int = 0
 
     def __post_init__(self) -> None:
-        whole = isinstance(self.steps, int) and isinstance(self.corrections, int)
-        if not whole or self.steps < 2 or self.corrections < 0:
+        if not (is_count(self.steps, 2) and is_count(self.corrections, 0)):
             raise EBMError("The flow needs two or more steps, and no negative corrections.")
 
     @torch.no_grad()

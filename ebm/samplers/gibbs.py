@@ -14,6 +14,7 @@ from ebm.samplers.flips import GibbsFlip, InformedFlip, WithPairs
 from ebm.samplers.jump import Jump
 from ebm.samplers.proposal import bridge
 from ebm.samplers.strategies import in_crowds
+from ebm.tensors import is_count
 
 TEMPERATURES, JUMPS, TRIES, MOST_FLIPS = 32, 8, 4, 256
 
@@ -30,7 +31,7 @@ class Gibbs:
     informed: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.sweeps, int) or self.sweeps < 1:
+        if not is_count(self.sweeps):
             raise EBMError(f"sweeps must be a positive integer, not {self.sweeps!r}.")
 
     @torch.no_grad()

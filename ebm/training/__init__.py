@@ -1,1 +1,5 @@
-"""Training: one function, `fit`, behind both the command line and the estimators."""
+"""Training. Only `recipe` is imported here, since Lightning takes seconds to load."""
+
+from ebm.training import recipe
+
+__all__ = ["recipe"]

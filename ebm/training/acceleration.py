@@ -1,7 +1,5 @@
 """Which fast paths a run takes. They follow from shapes and hardware, never from timing."""
 
-import os
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +61,15 @@ def has_bfloat16(device: str) -> bool:
     return device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
+def can_compile() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler  # slow to import
+
+    try:
+        return bool(get_cpp_compiler())
+    except RuntimeError:
+        return False
+
+
 def choose_path(
     net: nn.Module,
     loss: Objective,
@@ -79,12 +86,11 @@ def choose_path(
     precision = FULL if str(precision) == "32" else precision
     if precision not in (FULL, MIXED) or (precision == MIXED and not by_sweeps):
         raise EBMError(f"trainer.precision must be {FULL}, or {MIXED} for model=conv.")
-    possible = shutil.which(os.environ.get("CXX", "g++")) is not None
-    if compile and not possible:
+    if compile and not can_compile():
         raise EBMError("compile=true needs a C++ compiler, and none was found.")
     if compile is None:
         suits = type(net) is MLP and loss.takes_noise and not loss.takes_axes and device == "cpu"
-        compile = suits and possible and steps >= STEPS_THAT_REPAY_COMPILING
+        compile = suits and steps >= STEPS_THAT_REPAY_COMPILING and can_compile()
     # Only the package's own code is known to do the same work at every step.
     known = catalog.name_of("model", net) and catalog.name_of("loss", loss) and not loss.samples
     return Path(precision, bool(compile), device == "cuda" and bool(known) and not compile)

@@ -7,6 +7,7 @@ from typing import Any
 import lightning
 from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
 
 from ebm import checkpoint
 from ebm.evaluation.results import Study
@@ -79,7 +80,7 @@ class Board(lightning.Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         module: EnergyModule = pl_module
         step = module.steps_done
-        if step % self.every == 0 or module.validation_due:
+        if (self.every and step % self.every == 0) or module.validation_due:
             terms = {f"loss/{name}": term.item() for name, term in module.terms.items()}
             rows = (step - self.timed) * module.schedule.batch_size * module.team.size
             training = {
@@ -105,4 +106,8 @@ class Board(lightning.Callback):
             self.pictured = step
 
     def hyperparameters(self, settings: dict[str, Any], results: dict[str, float]) -> None:
-        self.writer.add_hparams(settings, results, run_name=".")
+        """Without an experiment summary, whose columns TensorBoard would use for a whole sweep."""
+        assert self.writer.file_writer is not None
+        for summary in hparams(settings, results)[1:]:
+            self.writer.file_writer.add_summary(summary)
+        self.scalars(results, 0)

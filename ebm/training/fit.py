@@ -2,9 +2,8 @@
 
 import logging
 import math
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +14,9 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from ebm.errors import EBMError
 from ebm.nets import MLP
 from ebm.nets.anchored import Anchored
+from ebm.tensors import seeded
 from ebm.training.acceleration import Path
+from ebm.training.environment import restoring_signals, without_lightning_chatter
 from ebm.training.module import EnergyModule
 from ebm.training.progress import ProgressBar
 from ebm.training.tables import RealProblem
@@ -27,31 +28,22 @@ log = logging.getLogger(__name__)
 CLEAR_LEAD, COLLAPSE = 0.05, 5.0
 
 
-@contextmanager
-def _without_lightning_chatter() -> Iterator[None]:
-    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="lightning")
-        for logger in loggers:
-            logger.setLevel(logging.ERROR)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
-
-
 def make_trainer(
     callbacks: Sequence[lightning.Callback] = (), enable_progress_bar: bool = False, **options: Any
 ) -> lightning.Trainer:
     """Logging, checkpoints and the progress bar are this package's own callbacks."""
     fixed = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    for name in options.keys() & {*fixed, "max_epochs", "min_epochs", "limit_train_batches"}:
+    for name in options.keys() & {
+        *fixed,
+        "max_epochs",
+        "min_epochs",
+        "min_steps",
+        "limit_train_batches",
+    }:
         raise EBMError(f"trainer.{name} cannot be set. A run's length is set by trainer.max_steps.")
     options = {"enable_model_summary": False} | layout(options) | fixed | {"max_epochs": 1}
     callbacks = [StopRequests(), *callbacks, *[ProgressBar()] * enable_progress_bar]
-    with _without_lightning_chatter():
+    with without_lightning_chatter():
         try:
             trainer = lightning.Trainer(callbacks=callbacks, **options)
         except Exception as error:
@@ -63,7 +55,7 @@ def join_team(trainer: lightning.Trainer) -> Team:
     """Start the other processes now, so that rank 0 can share what it prepares."""
     strategy = trainer.strategy
     if trainer.world_size > 1 and strategy.launcher:
-        with _without_lightning_chatter():
+        with without_lightning_chatter():
             try:
                 strategy.launcher.launch(strategy.setup_environment, trainer=trainer)
             except ValueError as error:
@@ -78,9 +70,15 @@ def run(module: EnergyModule, callbacks: Sequence[lightning.Callback] = (), **op
     """
     if module.finished:
         return
-    trainer = make_trainer(callbacks, **options)
-    gpus = [trainer.strategy.root_device] if trainer.strategy.root_device.type == "cuda" else []
-    with _without_lightning_chatter(), torch.random.fork_rng(gpus), torch.enable_grad():
+    with (
+        seeded(module.schedule.seed),
+        tempfile.TemporaryDirectory() as private,  # under SLURM, Lightning resumes what it finds
+        restoring_signals(),
+        without_lightning_chatter(),
+        torch.enable_grad(),
+    ):
+        options["default_root_dir"] = private
+        trainer = make_trainer(callbacks, **options)
         try:
             trainer.fit(module)
         except MisconfigurationException as error:
@@ -108,8 +106,7 @@ def _or_anchored(module: EnergyModule) -> EnergyModule:
     if not lead > CLEAR_LEAD:
         return module
     log.info("A mixture leads by %.2f nats, so a second network starts from it.", lead)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(module.schedule.seed)
+    with seeded(module.schedule.seed):
         anchored = Anchored(components=len(guide.weights), **net.arguments)
     anchored.anchor(guide.weights, guide.means, guide.covariances)
     steps = math.ceil(module.schedule.steps / 8)

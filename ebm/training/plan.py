@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from ebm import catalog
@@ -19,6 +18,7 @@ from ebm.losses.noise import FixedNoise, Noise, NoiseLadder, NoNoise
 from ebm.losses.objective import Objective
 from ebm.nets import MLP, Conv, make_network
 from ebm.nets.inspection import check_network
+from ebm.tensors import is_count, seeded
 from ebm.training import fit
 from ebm.training.acceleration import Path, choose_path, has_bfloat16
 from ebm.training.images import ImageProblem
@@ -61,7 +61,7 @@ class Plan:
     def __post_init__(self) -> None:
         for name in ("max_steps", "val_check_interval"):
             count = getattr(self, name)
-            if count is not None and not (isinstance(count, int) and count > 0):
+            if count is not None and not is_count(count):
                 raise EBMError(f"{name} must be a positive number of steps, not {count!r}.")
 
 
@@ -132,8 +132,7 @@ def _suitable_noise(noise: Noise | None, loss: Objective, model: Any, kind: str)
 def _network(problem: Problem, model: Any, plan: Plan, loss: Objective) -> tuple[nn.Module, str]:
     recipe = problem.recipe
     arguments = {**(recipe.mlp if model is MLP else {}), **plan.arguments}
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(plan.seed)
+    with seeded(plan.seed):
         if isinstance(model, nn.Module):
             net = copy.deepcopy(model)
         else:
@@ -153,7 +152,7 @@ def _schedule(problem: Problem, net: nn.Module, plan: Plan, loss: Objective) -> 
     steps = plan.max_steps or math.ceil(min(usual / cost, plan.most_default_steps))
     interval = plan.val_check_interval or max(25, math.ceil(steps / VALIDATIONS))
     return Schedule(
-        steps,
+        int(steps),
         math.ceil(batch_size / (2 * members)) * 2 * members,  # whole ±z pairs for every member
         wanted.lr,
         recipe.weight_decay if wanted.weight_decay is None else wanted.weight_decay,

@@ -7,6 +7,7 @@ import torch
 
 from ebm.baselines.mixture import Mixture
 from ebm.errors import EBMError
+from ebm.tensors import is_count
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,7 @@ class Optimization:
     def __post_init__(self) -> None:
         if not self.lr > 0 or (self.weight_decay or 0) < 0:
             raise EBMError("optim.lr must be positive, and optim.weight_decay not negative.")
-        if self.batch_size is not None and not (
-            isinstance(self.batch_size, int) and self.batch_size > 1
-        ):
+        if self.batch_size is not None and not is_count(self.batch_size, 2):
             raise EBMError(f"optim.batch_size must be an integer above 1, not {self.batch_size}.")
 
 

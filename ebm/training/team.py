@@ -1,8 +1,6 @@
 """The processes of one run: how they start, agree, and stop together."""
 
 import os
-import signal
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,6 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
 from ebm.errors import EBMError
+from ebm.training.environment import accelerator, cluster, on_stop_signals, srun_tasks
 
 Result = TypeVar("Result")
 
@@ -69,27 +68,29 @@ def layout(options: dict[str, Any]) -> dict[str, Any]:
     strategy, env = options.get("strategy", "auto"), os.environ
     if strategy not in ("auto", "ddp"):
         raise EBMError(f"trainer.strategy must be auto or ddp, not {strategy!r}.")
+    options = options | {"accelerator": accelerator(options.get("accelerator", "auto"))}
+    plugins = list(options.get("plugins") or [])
     if strategy == "auto" and options.get("num_nodes", 1) == 1 and options.get("devices", 1) == 1:
-        if int(env.get("WORLD_SIZE", 1)) > 1 and "LOCAL_WORLD_SIZE" in env and "devices" in options:
-            raise EBMError("torchrun started several processes; add trainer=ddp.")
-        return {"devices": 1} | options
-    nodes = int(env.get("GROUP_WORLD_SIZE") or env.get("SLURM_NNODES") or 1)
-    each = int(env.get("LOCAL_WORLD_SIZE") or int(env.get("SLURM_NTASKS", 0)) // nodes)
-    on_gpus = torch.cuda.is_available() and options.get("accelerator") != "cpu"
-    counts = {"num_nodes": nodes, "devices": each or ("auto" if on_gpus else 2)}
-    return counts | options | {"strategy": UnwrappedDDP()}
+        launched = int(env.get("WORLD_SIZE", 1)) if "LOCAL_WORLD_SIZE" in env else srun_tasks()
+        if launched > 1 and "devices" in options:
+            raise EBMError("torchrun or srun started several processes; add trainer=ddp.")
+        return {"devices": 1} | options | {"plugins": [*plugins, cluster(several=False)]}
+    nodes, each = 1, 0
+    if "LOCAL_WORLD_SIZE" in env:
+        nodes, each = int(env.get("GROUP_WORLD_SIZE", 1)), int(env["LOCAL_WORLD_SIZE"])
+    elif srun_tasks() > 1:
+        nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES") or 1)
+        each = srun_tasks() // nodes
+    counts = {"num_nodes": nodes, "devices": each or (2 if options["accelerator"] == "cpu" else -1)}
+    launch = {"strategy": UnwrappedDDP(), "plugins": [*plugins, cluster(several=True)]}
+    return counts | options | launch
 
 
 class StopRequests(lightning.Callback):
-    """SIGTERM and Ctrl-C only set a flag, so that the step in flight ends and can be saved.
-
-    Lightning puts the earlier handlers back when it has finished.
-    """
+    """A signal only sets a flag, so that the step in flight ends and can be saved."""
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         def request(*_: object) -> None:
             module.asked_to_stop = True
 
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, request)
+        on_stop_signals(request)
