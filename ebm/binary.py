@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ebm.baselines.bernoulli import Bits
 from ebm.errors import EBMError
-from ebm.inference.conditional import Restricted
 from ebm.inference.conformal import UNSEEN_PENALTY, Conformal, without_strangers
 from ebm.inference.gaps import sobol
 from ebm.inference.impute import Imputed, summarise
 from ebm.nets.level import Level
 from ebm.normalizer import LogZ, binary_log_z
+from ebm.operations import affine
 from ebm.samplers import Gibbs
 from ebm.tabular import TableModel
 from ebm.tensors import in_chunks
@@ -67,7 +67,7 @@ class BinaryDensity(TableModel):
             raise EBMError("A binary table is sampled by sampler=gibbs, or ebm.samplers.Gibbs().")
         draws = x.repeat(n, 1)
         if free.any():
-            energy = Restricted(self.level, x.nan_to_num().float(), torch.eye(len(free))[free])
+            energy = affine(self.level, x.nan_to_num().float(), torch.eye(len(free))[free])
             conditional = Bits(guide.log_joint(x)[0].log_softmax(0), guide.logits[:, free])
             draws[:, free] = sampler.draw_bits(energy, conditional, n, generator).double()
         return draws

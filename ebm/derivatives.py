@@ -1,6 +1,5 @@
 """Value, gradient and curvature of any energy: the one place that picks sweeps or autograd."""
 
-import inspect
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -9,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ebm.arguments import context_for, wanted
 from ebm.errors import EBMError
 from ebm.higher_order import unfused
 
-Energy = Callable[..., Tensor]
-SIGMA_NAMES = ("sigma", "sigmas", "σ", "noise", "noise_level")
+EnergyFunction = Callable[..., Tensor]
 MOST_TANGENT_VALUES = 2**27
 
 
@@ -24,18 +23,7 @@ class Derivatives(NamedTuple):
     level: Tensor | None  # ∂E/∂log σ at fixed x: (B,)
 
 
-def takes_sigma(net: Energy) -> bool:
-    """Whether there is a second argument that is required, or is named like a noise level."""
-    function = net.forward if isinstance(net, nn.Module) else net
-    parameters = list(inspect.signature(function).parameters.values())[1:2]
-    return any(
-        p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        and (p.default is p.empty or p.name in SIGMA_NAMES)
-        for p in parameters
-    )
-
-
-def has_sweeps(net: Energy) -> bool:
+def has_sweeps(net: EnergyFunction) -> bool:
     """A module's `sweep` counts only beside the `forward` it was written for, and with no hooks."""
     if not isinstance(net, nn.Module):
         return hasattr(net, "sweep")
@@ -44,12 +32,16 @@ def has_sweeps(net: Energy) -> bool:
     return "sweep" in owner.__dict__ and not altered
 
 
-def energy(net: Energy, x: Tensor, sigma: Tensor | None = None) -> Tensor:
-    """E(x, σ) of shape (B,). A network that takes no σ is not given one; no σ means σ = 0."""
-    if takes_sigma(net):
-        value = net(x, x.new_zeros(len(x)) if sigma is None else sigma)
-    else:
-        value = net(x)
+def energy(
+    net: EnergyFunction, x: Tensor, sigma: Tensor | None = None, context: Tensor | None = None
+) -> Tensor:
+    """E(x, σ, context) of shape (B,). A network gets only what it names; no σ means σ = 0."""
+    wants, keywords = wanted(net), context_for(net, x, context)
+    if wants.needs_context and context is None:
+        raise EBMError(f"{type(net).__name__} takes a context, and none was given.")
+    if wants.sigma:
+        keywords[wants.sigma] = x.new_zeros(len(x)) if sigma is None else sigma
+    value = net(x, **keywords)
     if not isinstance(value, Tensor):
         raise EBMError(f"{type(net).__name__} must return a tensor, not {type(value).__name__}.")
     if value.shape != x.shape[:1]:
@@ -69,11 +61,12 @@ def axes(x: Tensor, chosen: range | None = None) -> Tensor:
 
 
 def derivatives(
-    net: Energy,
+    net: EnergyFunction,
     x: Tensor,
     sigma: Tensor | None = None,
     directions: Tensor | None = None,
     level: bool = False,
+    context: Tensor | None = None,
 ) -> Derivatives:
     """Differentiate E at `x` (B, *shape); `directions` is (k, B or 1, *shape).
 
@@ -81,36 +74,48 @@ def derivatives(
     `no_grad` and inference mode.
     """
     if has_sweeps(net):
-        return net.sweep(x, sigma, directions, level)  # type: ignore[attr-defined]
-    return by_autograd(net, x, sigma, directions, level)
+        keywords = context_for(net, x, context)
+        return net.sweep(x, sigma, directions, level, **keywords)  # type: ignore[attr-defined]
+    return by_autograd(net, x, sigma, directions, level, context)
 
 
 def laplacian(
-    net: Energy, x: Tensor, sigma: Tensor | None = None, level: bool = False
+    net: EnergyFunction,
+    x: Tensor,
+    sigma: Tensor | None = None,
+    level: bool = False,
+    context: Tensor | None = None,
 ) -> Derivatives:
     """`derivatives` along every axis, a chunk of them at a time if their graph would be large.
 
     A network may state its `tangent_values`, the memory of one row along one direction.
     """
     if has_sweeps(net) and hasattr(net, "laplacian"):
-        return net.laplacian(x, sigma, level)
+        return net.laplacian(x, sigma, level, **context_for(net, x, context))
     d = x[0].numel()
     size = max(1, MOST_TANGENT_VALUES // (len(x) * getattr(net, "tangent_values", 4000 + 8 * d)))
-    if size >= d or not isinstance(net, nn.Module):
-        return derivatives(net, x, sigma, axes(x), level)
+    learnt_context = context is not None and context.requires_grad
+    if size >= d or not isinstance(net, nn.Module) or learnt_context:
+        return derivatives(net, x, sigma, axes(x), level, context)
     trained = [parameter for parameter in net.parameters() if parameter.requires_grad]
-    curvature = _Recomputed.apply(net, size, sigma, x, *trained)
-    return derivatives(net, x, sigma, None, level)._replace(curvature=curvature)
+
+    def along(rows: Tensor, chunk: range) -> Tensor | None:
+        return derivatives(net, rows, sigma, axes(rows, chunk), False, context).curvature
+
+    curvature = _Recomputed.apply(along, size, x, *trained)
+    return derivatives(net, x, sigma, None, level, context)._replace(curvature=curvature)
 
 
 class _Recomputed(torch.autograd.Function):
     """The Laplacian with no graph; the backward pass builds one for each chunk of axes in turn."""
 
     @staticmethod
-    def forward(ctx: Any, net: Energy, size: int, sigma: Any, x: Tensor, *trained: Tensor) -> Any:
+    def forward(
+        ctx: Any, along: Callable[..., Tensor], size: int, x: Tensor, *trained: Tensor
+    ) -> Any:
         d, ctx.trained = x[0].numel(), trained
         ctx.x, ctx.chunks = x.detach(), [range(i, min(i + size, d)) for i in range(0, d, size)]
-        ctx.curvature = lambda x, chunk: derivatives(net, x, sigma, axes(x, chunk)).curvature
+        ctx.curvature = along
         return sum(ctx.curvature(ctx.x, chunk) for chunk in ctx.chunks)
 
     @staticmethod
@@ -124,11 +129,16 @@ class _Recomputed(torch.autograd.Function):
             if part.requires_grad:
                 found = torch.autograd.grad(part, inputs, cotangent, materialize_grads=True)
                 torch._foreach_add_(totals, found)
-        return None, None, None, *totals
+        return None, None, *totals
 
 
 def by_autograd(
-    net: Energy, x: Tensor, sigma: Tensor | None, directions: Tensor | None, level: bool
+    net: EnergyFunction,
+    x: Tensor,
+    sigma: Tensor | None,
+    directions: Tensor | None,
+    level: bool,
+    context: Tensor | None = None,
 ) -> Derivatives:
     training = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
@@ -136,7 +146,12 @@ def by_autograd(
         x = x.clone().requires_grad_()
         sigma = None if sigma is None else sigma.clone().requires_grad_(level)
         with unfused() if training or directions is not None else nullcontext():
-            value = energy(net, x, sigma)
+            value = energy(net, x, sigma, None if context is None else context.clone())
+        if not value.requires_grad:
+            raise EBMError(
+                f"{type(net).__name__} gives an energy with no gradient. Write it in torch, "
+                "without NumPy, detach or no_grad; for a trained model, use model.as_energy()."
+            )
         inputs = [x, sigma] if level and sigma is not None else [x]
         gradient, *by_sigma = torch.autograd.grad(
             value.sum(),

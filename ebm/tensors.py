@@ -1,18 +1,21 @@
 """Conversions at the edge of the package: users' arrays and seeds in, tensors out."""
 
+import copy
+import dataclasses
 import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ebm.errors import EBMError
 
+Moved = TypeVar("Moved")
 _GLOBAL_STREAM = threading.RLock()
 
 
@@ -97,3 +100,16 @@ def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor, rows: int) -> Ten
     for start in range(rows, len(x), rows):
         results[start : start + rows] = function(x[start : start + rows])
     return results
+
+
+def moved(value: Moved, device: torch.device) -> Moved:
+    """A copy of a tensor, a module, or a dataclass of them, on `device`."""
+    if isinstance(value, Tensor):
+        return cast(Moved, value.to(device))
+    if isinstance(value, nn.Module):
+        there = all(parameter.device == device for parameter in value.parameters())
+        return cast(Moved, value if there else copy.deepcopy(value).to(device))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (field.name for field in dataclasses.fields(value))
+        return dataclasses.replace(value, **{n: moved(getattr(value, n), device) for n in names})
+    return value

@@ -7,7 +7,7 @@ from torch.distributions import StudentT
 
 from ebm.baselines.mixture import Mixture
 from ebm.normalizer import annealing, estimate_log_z, guided_log_z
-from ebm.normalizer.choice import Transformed
+from ebm.normalizer.choice import transformed
 from ebm.normalizer.importance import UNSEEN_MASS, pareto_k
 from ebm.transforms.transform import Transform
 
@@ -79,7 +79,7 @@ def test_the_transformed_gradient():
         Quadratic([1.0, 2.0]),
         Transform.fit(torch.randn(200, 2).double().exp(), "warp"),
     )
-    pulled, y, h = Transformed(energy, transform), torch.randn(5, 2).double() / 2, 1e-2
+    pulled, y, h = transformed(energy, transform), torch.randn(5, 2).double() / 2, 1e-2
     slope = (pulled(y + torch.tensor([h, 0])) - pulled(y - torch.tensor([h, 0]))) / (2 * h)
     torch.testing.assert_close(pulled.sweep(y).gradient[:, 0], slope, atol=0.02, rtol=0.01)
 

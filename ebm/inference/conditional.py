@@ -1,51 +1,58 @@
 """Sampling with some cells held fixed."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ebm.baselines.mixture import Mixture
-from ebm.derivatives import Derivatives, Energy, derivatives
+from ebm.derivatives import EnergyFunction
 from ebm.inference.latent import Latent
+from ebm.operations import affine
 from ebm.samplers.proposal import Proposal
 from ebm.samplers.strategies import Sampler, Target
+from ebm.transforms.transform import Transform
 
 
-@dataclass(frozen=True)
-class Restricted:
-    """z ↦ E(origin + z @ basis)."""
+class Conditional(NamedTuple):
+    """The free coordinates z of a row, whitened so that one step size suits them all."""
 
-    energy: Energy
-    origin: Tensor
-    basis: Tensor
+    transform: Transform
+    free: Tensor
+    centre: Tensor  # the row behind the column-wise stages of the transform, at z = 0
+    root: Tensor
+    guide: Mixture  # over z
 
-    def __call__(self, z: Tensor) -> Tensor:
-        return self.energy(self.origin + z @ self.basis)
+    @classmethod
+    def of(cls, latent: Latent, x: Tensor) -> "Conditional":
+        """For one row of coordinates `x` (1, d), whose NaNs are free."""
+        free, guide, w = x[0].isnan(), latent.column_guide, latent.transform.columnwise(x)[0]
+        marginal, slopes, covariances = guide.split(~free)
+        means = guide.means[:, free] + ((w[:, ~free] - marginal.means[:, None]) @ slopes)[:, 0]
+        guide = Mixture(marginal.log_joint(w[:, ~free])[0].softmax(0), means, covariances)
+        mean, covariance = guide.moments()
+        w[0, free], root = mean, torch.linalg.cholesky(covariance).T
+        whitened = guide.mapped(root.inverse(), -mean @ root.inverse())
+        return cls(latent.transform, free, w, root, whitened)
 
-    def sweep(self, z: Tensor, *_: object) -> Derivatives:
-        found = derivatives(self.energy, self.origin + z @ self.basis)
-        return Derivatives(found.value, found.gradient @ self.basis.T, None, None)
+    def restricted(self, energy: EnergyFunction) -> EnergyFunction:
+        """An energy over the network's coordinates, as one over z."""
+        matrix = self.transform.matrix
+        return affine(
+            energy, (self.centre @ matrix).float(), (self.root @ matrix[self.free]).float()
+        )
+
+    def rows(self, z: Tensor) -> Tensor:
+        basis = self.root @ torch.eye(len(self.free)).to(self.root)[self.free]
+        return self.transform.columnwise_inverse(self.centre + z.double() @ basis)
 
 
 def sample_given(
     latent: Latent, x: Tensor, n: int, sampler: Sampler, generator: torch.Generator
 ) -> Tensor:
     """n completions of one row of coordinates `x` (1, d), whose NaNs are free."""
-    free, transform, guide = x[0].isnan(), latent.transform, latent.column_guide
-    if not free.any():
+    if not x.isnan().any():
         return x.expand(n, -1)
-    w = transform.columnwise(x)[0]
-    marginal, slopes, covariances = guide.split(~free)
-    means = guide.means[:, free] + ((w[:, ~free] - marginal.means[:, None]) @ slopes)[:, 0]
-    conditional = Mixture(marginal.log_joint(w[:, ~free])[0].softmax(0), means, covariances)
-    # The chains run in coordinates that whiten the conditional, where one step size suits all.
-    mean, covariance = conditional.moments()
-    root = torch.linalg.cholesky(covariance).T
-    w[0, free] = mean
-    basis = root @ transform.matrix[free]
-    energy = Restricted(latent.level, (w @ transform.matrix).float(), basis.float())
-    proposal = Proposal(conditional.mapped(root.inverse(), -mean @ root.inverse()))
-    w = w.repeat(n, 1)
-    w[:, free] += sampler.draw(Target(energy, proposal), n, generator).double() @ root
-    return transform.columnwise_inverse(w)
+    conditional = Conditional.of(latent, x)
+    target = Target(conditional.restricted(latent.level), Proposal(conditional.guide))
+    return conditional.rows(sampler.draw(target, n, generator))

@@ -5,25 +5,27 @@ import math
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Derivatives, Energy, derivatives
+from ebm.derivatives import EnergyFunction
 from ebm.errors import EBMError
 from ebm.inference.latent import Latent
+from ebm.operations import Composed
 from ebm.samplers.state import State
+from ebm.transforms.transform import Transform
 
 STEPS, LONGEST_STRIDE, SAME_MODE = 300, 0.1, 0.15
 PATH_POINTS, NEIGHBOURS = 32, 8
 CELLS, SMOOTHING = 4096, 0.15  # the latter in robust standard deviations
 
 
-class Landscape:
-    """−log p in the data's own units, over linearly whitened coordinates c.
+class SmoothedWarp:
+    """From linearly whitened coordinates c to the network's, with the Jacobian's share of −log p.
 
     The warp makes every column unimodal, so modes must be sought in front of it. It is smoothed
     first, or each ripple that rounding leaves in a column would be a mode.
     """
 
-    def __init__(self, latent: Latent, x: Tensor) -> None:
-        self.level, self.transform = latent.level, latent.transform
+    def __init__(self, transform: Transform, x: Tensor) -> None:
+        self.transform = transform
         z = self._standardised(x)
         self.start = z.amin(0).clamp(min=-100) - 1
         self.width = (z.amax(0).clamp(max=100) + 1 - self.start) / CELLS
@@ -49,26 +51,16 @@ class Landscape:
     def rows(self, c: Tensor) -> Tensor:
         return c @ self.transform.inverse_matrix * self.transform.scale + self.transform.centre
 
-    def _read(self, table: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-        """The table's value and slope in each column."""
+    def _read(self, table: Tensor, c: Tensor) -> Tensor:
         position = (c @ self.transform.inverse_matrix - self.start) / self.width - 1
-        cell = position.floor().clamp(0, CELLS - 2).long()
-        left, right = table.gather(0, cell), table.gather(0, cell + 1)
-        return left.lerp(right, position - cell), (right - left) / self.width
+        cell = position.detach().floor().clamp(0, CELLS - 2).long()
+        return table.gather(0, cell).lerp(table.gather(0, cell + 1), position - cell)
 
-    def __call__(self, c: Tensor) -> Tensor:
-        y = self._read(self.w, c)[0] @ self.transform.matrix
-        return self.level(y) - self._read(self.log_slopes, c)[0].sum(1)
-
-    def sweep(self, c: Tensor, *_: object) -> Derivatives:
-        (w, slope), (log_slope, bend) = self._read(self.w, c), self._read(self.log_slopes, c)
-        found = derivatives(self.level, w @ self.transform.matrix)
-        by_column = found.gradient @ self.transform.matrix.T * slope - bend
-        gradient = by_column @ self.transform.inverse_matrix.T
-        return Derivatives(found.value - log_slope.sum(1), gradient, None, None)
+    def __call__(self, c: Tensor) -> tuple[Tensor, Tensor]:
+        return self._read(self.w, c) @ self.transform.matrix, -self._read(self.log_slopes, c).sum(1)
 
 
-def descend(energy: Energy, start: Tensor) -> Tensor:
+def descend(energy: EnergyFunction, start: Tensor) -> Tensor:
     """Gradient descent in strides short enough to stay in a basin, each row with its own rate."""
     state, rate = State.at(energy, start), torch.full_like(start[:, :1], 0.01)
     for _ in range(STEPS):
@@ -91,8 +83,9 @@ def cluster(latent: Latent, x: Tensor, depth: float) -> tuple[Tensor, Tensor]:
         raise EBMError("Clusters need a density without edges; train with loss=ssm.")
     if not len(x):
         return torch.empty(0, dtype=torch.long), x
-    landscape = Landscape(latent, x)
-    ends = descend(landscape, landscape.coordinates(x))
+    warp = SmoothedWarp(latent.transform, x)
+    landscape = Composed(latent.level, warp)
+    ends = descend(landscape, warp.coordinates(x))
     energies, labels = landscape(ends), torch.full((len(x),), -1)
     along = torch.linspace(0, 1, PATH_POINTS, dtype=ends.dtype)[:, None, None]
     peaks: list[int] = []  # rows whose ends are distinct, highest first
@@ -109,4 +102,4 @@ def cluster(latent: Latent, x: Tensor, depth: float) -> tuple[Tensor, Tensor]:
         modes += [peak] * (label == len(modes))
         labels[(labels < 0) & (distances < SAME_MODE)] = label
     order = labels.bincount().argsort(descending=True, stable=True)
-    return order.argsort()[labels], landscape.rows(ends[modes][order])
+    return order.argsort()[labels], warp.rows(ends[modes][order])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
 from ebm.samplers.flow import denoised, levels
 from ebm.tensors import normal_like, uniform_like
 
@@ -12,7 +12,7 @@ INPAINTING_LEVELS = 64
 
 
 def unclipped(
-    net: Energy, y: Tensor, sigma: Tensor, side: Tensor, generator: torch.Generator
+    net: EnergyFunction, y: Tensor, sigma: Tensor, side: Tensor, generator: torch.Generator
 ) -> Tensor:
     """The posterior mean when noisy pixels were cut off at black (`side` −1) or white (+1).
 
@@ -32,7 +32,7 @@ def unclipped(
 
 
 def inpainted(
-    net: Energy, y: Tensor, ends: tuple[float, float], generator: torch.Generator
+    net: EnergyFunction, y: Tensor, ends: tuple[float, float], generator: torch.Generator
 ) -> Tensor:
     """Fill the NaNs: add noise and remove it at ever lower levels, restoring the known pixels."""
     filled = y.nan_to_num()

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from ebm.arguments import wanted
 from ebm.baselines import GMM
 from ebm.baselines.mixture import Mixture
-from ebm.derivatives import Energy, energy
+from ebm.derivatives import EnergyFunction, energy
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective
 from ebm.samplers.proposal import Proposal
@@ -58,7 +59,9 @@ class NoiseContrastive(Objective):
         self.noise = self.noise or guide
         self.log_z.data.fill_(guide.dim / 2 * math.log(2 * math.pi))  # of a unit Gaussian
 
-    def forward(self, net: Energy, x: Tensor) -> Tensor:
+    def forward(self, net: EnergyFunction, x: Tensor, context: Tensor | None = None) -> Tensor:
+        if context is not None and wanted(net).context:
+            raise EBMError("loss=nce learns one normaliser, and each context needs its own.")
         self.noise = (self.noise or GMM(max_components=8).fit(x.flatten(1)).mixture_).to(x.device)
         noise = Proposal(self.noise)  # its heavy tails let the loss see beyond the data
         drawn = noise.sample(self.ratio * len(x), generator_for(None, device=x.device)).to(x)

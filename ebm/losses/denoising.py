@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Derivatives, Energy
+from ebm.derivatives import Derivatives, EnergyFunction
 from ebm.errors import EBMError
 from ebm.losses.objective import Batch, Objective, dot
 
@@ -24,13 +24,13 @@ class DenoisingScoreMatching(Objective):
             raise EBMError(f"The denoising loss needs a positive sigma, not {sigma}.")
         self.sigma = sigma
 
-    def rows(self, net: Energy, batch: Batch) -> tuple[Tensor, Derivatives]:
+    def rows(self, net: EnergyFunction, batch: Batch) -> tuple[Tensor, Derivatives]:
         assert batch.z is not None and batch.sigma is not None
         found = batch.differentiate(net)
         gradient = found.gradient
         return dot(gradient, gradient) / 2 - dot(gradient, batch.z) / batch.sigma, found
 
-    def forward(self, net: Energy, x: Tensor) -> Tensor:
+    def forward(self, net: EnergyFunction, x: Tensor, context: Tensor | None = None) -> Tensor:
         z = torch.randn_like(x)
-        batch = Batch(x + self.sigma * z, x.new_full((len(x),), self.sigma), z)
+        batch = Batch(x + self.sigma * z, x.new_full((len(x),), self.sigma), z, context=context)
         return (self.rows(net, batch)[0] + dot(z, z) / (2 * self.sigma**2)).mean()

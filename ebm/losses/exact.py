@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ebm.derivatives import Derivatives, Energy, laplacian
+from ebm.derivatives import Derivatives, EnergyFunction, laplacian
 from ebm.losses.objective import Batch, Objective, dot
 
 
@@ -11,7 +11,7 @@ class ExactScoreMatching(Objective):
 
     takes_axes = True
 
-    def rows(self, net: Energy, batch: Batch) -> tuple[Tensor, Derivatives]:
-        found = laplacian(net, batch.y, batch.sigma, batch.level)
+    def rows(self, net: EnergyFunction, batch: Batch) -> tuple[Tensor, Derivatives]:
+        found = laplacian(net, batch.y, batch.sigma, batch.level, batch.context)
         assert found.curvature is not None
         return dot(found.gradient, found.gradient) / 2 - found.curvature, found

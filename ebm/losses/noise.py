@@ -7,28 +7,33 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
 from ebm.errors import EBMError
 from ebm.losses.objective import Batch, Objective, dot
 
 
-def blur(x: Tensor, sigma: Tensor, paired: bool, level: bool = False) -> Batch:
+def blur(
+    x: Tensor, sigma: Tensor, paired: bool, context: Tensor | None, level: bool = False
+) -> Batch:
     """y = x + σz. If `paired`, half of the rows are used twice, with ±z."""
     if paired:
         half = (len(x) + 1) // 2
         z = torch.randn_like(x[:half])
         x, sigma, z = torch.cat([x[:half]] * 2), torch.cat([sigma[::2]] * 2), torch.cat([z, -z])
+        context = None if context is None else context[:half]
     else:
         z = torch.randn_like(x)
-    return Batch(torch.addcmul(x, sigma.view(-1, *[1] * (x.ndim - 1)), z), sigma, z, level)
+    return Batch(torch.addcmul(x, sigma.view(-1, *[1] * (x.ndim - 1)), z), sigma, z, level, context)
 
 
 @dataclass(frozen=True)
 class NoNoise:
     """The textbook objective, on the rows as they are."""
 
-    def terms(self, loss: Objective, net: Energy, x: Tensor) -> dict[str, Tensor]:
-        return {"score": loss(net, x)}
+    def terms(
+        self, loss: Objective, net: EnergyFunction, x: Tensor, context: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        return {"score": loss(net, x) if context is None else loss(net, x, context=context)}
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,11 @@ class FixedNoise:
         if self.sigma is not None and not self.sigma > 0:
             raise EBMError(f"noise.sigma must be positive, not {self.sigma}.")
 
-    def terms(self, loss: Objective, net: Energy, x: Tensor) -> dict[str, Tensor]:
+    def terms(
+        self, loss: Objective, net: EnergyFunction, x: Tensor, context: Tensor | None = None
+    ) -> dict[str, Tensor]:
         assert self.sigma is not None
-        batch = blur(x, x.new_full((len(x),), self.sigma), loss.paired)
+        batch = blur(x, x.new_full((len(x),), self.sigma), loss.paired, context)
         return {"score": loss.rows(net, batch)[0].mean()}
 
 
@@ -84,7 +91,9 @@ class NoiseLadder:
         assert self.sigma_min is not None and self.sigma_max is not None
         return self.sigma_min, self.sigma_max
 
-    def terms(self, loss: Objective, net: Energy, x: Tensor) -> dict[str, Tensor]:
+    def terms(
+        self, loss: Objective, net: EnergyFunction, x: Tensor, context: Tensor | None = None
+    ) -> dict[str, Tensor]:
         # One σ from each stratum of the ladder.
         rungs = torch.arange(len(x), dtype=x.dtype, device=x.device)
         rungs = (rungs + torch.rand_like(rungs)) / len(x)
@@ -93,7 +102,7 @@ class NoiseLadder:
         low, high = self.ends
         # A bell has few low levels, where pairs help, and pairs halve the rows seen.
         paired = loss.paired and not self.focus
-        batch = blur(x, low * (high / low) ** rungs, paired, level=bool(self.level_weight))
+        batch = blur(x, low * (high / low) ** rungs, paired, context, level=bool(self.level_weight))
         rows, found = loss.rows(net, batch)
         assert batch.sigma is not None and batch.z is not None
         variance, d = batch.sigma.square(), x[0].numel()

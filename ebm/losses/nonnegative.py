@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Energy, axes, derivatives
+from ebm.derivatives import EnergyFunction, axes, derivatives
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective, dot
 
@@ -49,8 +49,8 @@ class NonNegativeScoreMatching(Objective):
         cap = self.cap if self.weight == "capped" else math.inf
         return gap.clamp(max=cap).square(), 2 * gap * side * (gap < cap)
 
-    def forward(self, net: Energy, x: Tensor) -> Tensor:
+    def forward(self, net: EnergyFunction, x: Tensor, context: Tensor | None = None) -> Tensor:
         h, slope = self.weights(x.detach())
-        found = derivatives(net, x, None, axes(x) * h.sqrt())
+        found = derivatives(net, x, None, axes(x) * h.sqrt(), context=context)
         assert found.curvature is not None
         return (dot(found.gradient, h * found.gradient / 2 - slope) - found.curvature).mean()

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ebm.derivatives import Derivatives, Energy, derivatives
+from ebm.derivatives import Derivatives, EnergyFunction, derivatives
 
 
 class Batch(NamedTuple):
@@ -14,9 +14,10 @@ class Batch(NamedTuple):
     sigma: Tensor | None = None
     z: Tensor | None = None
     level: bool = False  # whether ∂E/∂log σ is wanted too
+    context: Tensor | None = None
 
-    def differentiate(self, net: Energy, directions: Tensor | None = None) -> Derivatives:
-        return derivatives(net, self.y, self.sigma, directions, self.level)
+    def differentiate(self, net: EnergyFunction, directions: Tensor | None = None) -> Derivatives:
+        return derivatives(net, self.y, self.sigma, directions, self.level, self.context)
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
@@ -37,9 +38,10 @@ class Objective(nn.Module):
     def prepare(self, guide: Any, batch_size: int) -> None:
         """Called once before training on a table, with a `Mixture` or `Bits` that roughly fits."""
 
-    def rows(self, net: Energy, batch: Batch) -> tuple[Tensor, Derivatives]:
+    def rows(self, net: EnergyFunction, batch: Batch) -> tuple[Tensor, Derivatives]:
         """Unbiased estimates of ½‖∇E‖² − ΔE, (B,), and the derivatives that they came from."""
         raise NotImplementedError
 
-    def forward(self, net: Energy, x: Tensor) -> Tensor:
-        return self.rows(net, Batch(x))[0].mean()
+    def forward(self, net: EnergyFunction, x: Tensor, context: Tensor | None = None) -> Tensor:
+        """The mean loss on rows `x` (B, *shape). `context` goes to a network that names one."""
+        return self.rows(net, Batch(x, context=context))[0].mean()

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from ebm.arguments import wanted
 from ebm.baselines.bernoulli import Bits
 from ebm.baselines.mixture import Mixture
-from ebm.derivatives import Energy, energy
+from ebm.derivatives import EnergyFunction, energy
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective
+from ebm.operations import flattened
 from ebm.samplers.chains import LARGEST_STEP, jitter
 from ebm.samplers.flips import WithPairs
 from ebm.samplers.jump import Jump
@@ -51,11 +53,12 @@ class ContrastiveDivergence(Objective):
         # Never training rows: a chain that had not moved would put one in the checkpoint.
         self.guide, self.chains = guide, _proposal(guide).sample(batch_size, generator_for(0))
 
-    def forward(self, net: Energy, x: Tensor) -> Tensor:
+    def forward(self, net: EnergyFunction, x: Tensor, context: Tensor | None = None) -> Tensor:
+        if context is not None and wanted(net).context:
+            raise EBMError("loss=cd keeps its chains between batches, so it takes no context.")
         if not len(self.chains):
             self.chains = torch.randn_like(x).flatten(1)
-        # The samplers move flat rows; only images need reshaping, which hides the network's sweeps.
-        flat = net if x.ndim == 2 else lambda rows: energy(net, rows.view(-1, *x.shape[1:]))
+        flat = flattened(net, x.shape[1:])
         with torch.no_grad():
             generator = generator_for(None, device=x.device)
             kernel = WithPairs() if isinstance(self.guide, Bits) else MALA()

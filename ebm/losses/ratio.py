@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from ebm.arguments import wanted
 from ebm.baselines.bernoulli import Bits
-from ebm.derivatives import Energy, axes, energy
+from ebm.derivatives import EnergyFunction, axes, energy
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective
 from ebm.losses.persistent import ContrastiveDivergence
@@ -45,7 +46,8 @@ class RatioMatching(Objective):
         self.persistent.steps = min(MOST_CHAIN_STEPS, 1 + guide.dim // 4)
         self.persistent.prepare(guide, batch_size)
 
-    def forward(self, net: Energy, x: Tensor) -> Tensor:
+    def forward(self, net: EnergyFunction, x: Tensor, context: Tensor | None = None) -> Tensor:
+        conditional = context is not None and wanted(net).context
         d = x[0].numel()
         count = min(self.flips or d, d)
         if count == d:
@@ -55,9 +57,10 @@ class RatioMatching(Objective):
             bits = (starts + torch.arange(count, device=x.device)[:, None] * d // count) % d
             masks = x.new_zeros(count, len(x), d).scatter_(2, bits[..., None], 1).view(-1, *x.shape)
         # Each row's flips are a whole batch apart, so they meet the same member of an ensemble.
-        energies = energy(net, torch.cat([x, (x - masks).abs().flatten(0, 1)])).view(-1, len(x))
+        rows = torch.cat([x, (x - masks).abs().flatten(0, 1)])
+        energies = energy(net, rows, None, context).view(-1, len(x))
         local = (energies[0] - energies[1:]).sigmoid().square().mean() * d
-        if self.guide is None or not self.contrast:
+        if self.guide is None or not self.contrast or conditional:  # its draws have no context
             return local
         self.guide = guide = self.guide.to(x.device)
         drawn = guide.sample(DRAWS_A_ROW * len(x), generator_for(None, device=x.device))

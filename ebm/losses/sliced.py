@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Derivatives, Energy
+from ebm.derivatives import Derivatives, EnergyFunction
 from ebm.errors import EBMError
 from ebm.losses.objective import Batch, Objective, dot
 from ebm.tensors import is_count
@@ -37,7 +37,7 @@ class SlicedScoreMatching(Objective):
             v = torch.nn.functional.normalize(v, dim=2) * math.sqrt(v.shape[2])
         return v.view(-1, *y.shape)
 
-    def rows(self, net: Energy, batch: Batch) -> tuple[Tensor, Derivatives]:
+    def rows(self, net: EnergyFunction, batch: Batch) -> tuple[Tensor, Derivatives]:
         v = self.directions(batch.y)
         found = batch.differentiate(net, v)
         assert found.curvature is not None

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ebm.derivatives import Derivatives, by_autograd
 from ebm.errors import EBMError
+from ebm.nets.context import ContextEmbedding
 from ebm.nets.layers import Chain, Filter, Layer, Trace, Unit
 from ebm.tensors import is_count
 
@@ -24,7 +25,8 @@ class Conv(nn.Module):
     The U-Net reads the image in strides of `patch` pixels and halves its grid down to 4 × 4, where
     a dense layer of `dense` units sees all of it. Level i has `widths[i]` channels and `blocks[i]`
     residual blocks; the last entries serve any further levels. r grows at most linearly, so exp(−E)
-    is integrable whatever the weights.
+    is integrable whatever the weights. A `context` of that many numbers, or a label with that many
+    classes, joins σ in scaling and shifting every layer.
     """
 
     frequencies: Tensor
@@ -36,6 +38,7 @@ class Conv(nn.Module):
         blocks: Sequence[int] | None = None,
         dense: int = 256,
         patch: int | None = None,
+        context: int = 0,
     ) -> None:
         super().__init__()
         if len(shape) != 3:
@@ -56,6 +59,10 @@ class Conv(nn.Module):
         self.arguments |= {"dense": dense, "patch": patch}  # type: ignore[dict-item]
         self.register_buffer("frequencies", torch.linspace(0.15, 2.5, FREQUENCIES), False)
         self.embedding = nn.Sequential(nn.Linear(2 * FREQUENCIES, FEATURES), nn.SiLU())
+        self.takes_context = bool(context)
+        if context:
+            self.arguments["context"] = context  # type: ignore[assignment]
+            self.context = ContextEmbedding(context, FEATURES)
 
         def link(channels: tuple[int, int], *shape: object, up: bool = False) -> list[Layer]:
             gain = 0.5 if up or channels[0] == channels[1] else 1.0
@@ -90,33 +97,45 @@ class Conv(nn.Module):
         filters = [layer for layer in self.body.modules() if isinstance(layer, Filter)]
         return [layer.weight for layer in filters[1:-1] if not layer.dense]
 
-    def _residual(self, y: Tensor, sigma: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Trace]:
+    def _residual(
+        self, y: Tensor, sigma: Tensor | None, context: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Trace]:
         """u, u + r/σ, σ shaped like an image, and the trace."""
         sigma = (torch.zeros_like(y[:, 0, 0, 0]) if sigma is None else sigma).clamp(LOWEST_SIGMA)
         angles = sigma.log()[:, None] * self.frequencies
-        trace = Trace(self.embedding(torch.cat([angles.sin(), angles.cos()], 1)).to(y.dtype))
+        code = self.embedding[0](torch.cat([angles.sin(), angles.cos()], 1))
+        if self.takes_context:
+            code = code + self.context(context, len(y))
+        trace = Trace(self.embedding[1](code).to(y.dtype))
         sigma = sigma.view(-1, 1, 1, 1)
         u = y * (1 + sigma**2).rsqrt()
         return u, u + self.body(_for_layers(u), trace) / sigma, sigma, trace
 
-    def forward(self, y: Tensor, sigma: Tensor | None = None) -> Tensor:
+    def forward(
+        self, y: Tensor, sigma: Tensor | None = None, context: Tensor | None = None
+    ) -> Tensor:
         """(B, channels, height, width) to (B,)."""
-        u, residual, _, _ = self._residual(y, sigma)
+        u, residual, _, _ = self._residual(y, sigma, context)
         return _half_square(residual, u)
 
     def features(self, y: Tensor, sigma: Tensor) -> Tensor:
         """The mean activation of every channel of every layer: (B, channels)."""
-        saved = self._residual(y, sigma)[3].saved
+        saved = self._residual(y, sigma, None)[3].saved
         inputs = [kept[0] for layer, kept in saved.items() if isinstance(layer, Unit)]
         return torch.cat([nn.functional.silu(z).mean((2, 3)) for z in inputs], 1)
 
     def sweep(
-        self, y: Tensor, sigma: Tensor | None, directions: Tensor | None, level: bool
+        self,
+        y: Tensor,
+        sigma: Tensor | None,
+        directions: Tensor | None,
+        level: bool,
+        context: Tensor | None = None,
     ) -> Derivatives:
         """What `ebm.derivatives.by_autograd` gives, with no double backward."""
         if level:
-            return by_autograd(self, y, sigma, directions, level)
-        u, residual, sigma, trace = self._residual(y, sigma)
+            return by_autograd(self, y, sigma, directions, level, context)
+        u, residual, sigma, trace = self._residual(y, sigma, context)
         shrink, curvature = (1 + sigma**2).rsqrt(), None
         gradient = residual + self.body.pull(_for_layers(residual / sigma), trace) + EPSILON * u
         if directions is not None:

@@ -38,7 +38,9 @@ class _Calls(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def check_network(net: nn.Module, x: Tensor, needs_curvature: bool) -> str:
+def check_network(
+    net: nn.Module, x: Tensor, needs_curvature: bool, context: Tensor | None = None
+) -> str:
     """Raise if `net` cannot be trained on rows like `x`; return the derivative path it takes."""
     name, net = type(net).__name__, copy.deepcopy(net).train()
     if not any(parameter.requires_grad for parameter in net.parameters()):
@@ -46,7 +48,7 @@ def check_network(net: nn.Module, x: Tensor, needs_curvature: bool) -> str:
     sigma = x.new_full((len(x),), 0.5)
     try:
         with unfused(), _Calls() as calls:
-            energy(net, x, sigma)
+            energy(net, x, sigma, context)
     except RuntimeError as error:
         raise EBMError(f"{name} fails on rows of shape {tuple(x.shape)}: {error}") from error
     faults = WRONG_CURVATURE if needs_curvature else {}
@@ -56,8 +58,13 @@ def check_network(net: nn.Module, x: Tensor, needs_curvature: bool) -> str:
         return "autograd"
     net, x, sigma = net.eval().double(), x[:4].double(), sigma[:4].double()
     directions = torch.stack([x.sin(), x.cos()])
+    if context is not None:
+        context = context[:4].double() if context.is_floating_point() else context[:4]
     with torch.no_grad():
-        pair = [path(net, x, sigma, directions, False)[:3] for path in (derivatives, by_autograd)]
+        pair = [
+            path(net, x, sigma, directions, False, context)[:3]
+            for path in (derivatives, by_autograd)
+        ]
     if not all(torch.allclose(a, b, atol=1e-6) for a, b in zip(*pair, strict=True)):
         raise EBMError(f"{name}.sweep disagrees with autograd on its forward.")
     return "sweeps"

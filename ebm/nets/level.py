@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 
 from ebm.derivatives import Derivatives, derivatives, energy
 from ebm.nets import built_in
+from ebm.operations import Composed
 from ebm.tensors import in_chunks
 from ebm.transforms.support import Chart
+from ebm.transforms.transform import isotropic_moments
 
 CHUNK_ROWS = 512  # keeps a small network's activations in cache
 FARTHEST = 1e12  # beyond this a float32 energy would overflow
@@ -29,8 +32,10 @@ class Wall:
     radius: float
 
     @classmethod
-    def around(cls, y: Tensor) -> "Wall":
+    def around(cls, y: Tensor, isotropic: bool = False) -> "Wall":
         centre, scale = y.mean(0).float(), y.std(0).float().clamp(min=1e-12)
+        if isotropic:
+            centre, scale = (each.expand_as(centre).float() for each in isotropic_moments(y))
         farthest = float(((y - centre) / scale).norm(dim=1).max())
         # Rounded up, so as not to give the farthest row away.
         return cls(centre, scale, max(math.ceil(farthest) + 1.0, math.sqrt(y.shape[1]) + 3))
@@ -57,6 +62,8 @@ class Level:
     rescale: bool
     wall: Wall
     chart: Chart | None = None
+    shape: Sequence[int] = ()  # of the network's rows, unless they are flat
+    context: Tensor | None = None  # one row
 
     def at(self, sigma: float) -> "Level":
         return replace(self, sigma=sigma)
@@ -73,32 +80,31 @@ class Level:
 
     def inputs(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """What the network is called with, on its own device and in its own precision."""
-        rows = (self.chart(y)[0] if self.chart else y * self.stretch).to(
-            next(self.net.parameters())
-        )
-        return rows, torch.full_like(rows[:, 0], self.sigma)
+        rows = self.chart(y)[0] if self.chart else y * self.stretch
+        rows = rows.to(next(self.net.parameters()))
+        sigma = torch.full_like(rows[:, 0], self.sigma)
+        return rows.view(-1, *self.shape) if self.shape else rows, sigma
 
-    def _chunk(self, y: Tensor) -> Tensor:
+    def _value(self, y: Tensor) -> Tensor:
         y = y.clamp(-FARTHEST, FARTHEST)
-        value = energy(self.net, *self.inputs(y)).cpu().to(y)
         if self.chart:
-            rows, log_det, _, _ = self.chart(y)
-            return value + (self.wall(rows)[0] - log_det).to(y)
-        return value + self.wall(y)[0]
+            return Composed(replace(self, chart=None, rescale=False), self.chart)(y)
+        return energy(self.net, *self.inputs(y), self.context).to(y) + self.wall(y)[0].to(y)
 
-    @torch.no_grad()
     def __call__(self, y: Tensor) -> Tensor:
-        return in_chunks(self._chunk, y, CHUNK_ROWS) if len(y) else y[:, 0]
+        with torch.set_grad_enabled(torch.is_grad_enabled() and y.requires_grad):
+            return in_chunks(self._value, y, CHUNK_ROWS) if len(y) else y[:, 0]
 
     @torch.no_grad()
     def sweep(self, y: Tensor, *_ignored: object) -> Derivatives:
         y = y.clamp(-FARTHEST, FARTHEST)
-        found = derivatives(self.net, *self.inputs(y))
-        value, gradient = found.value.cpu().to(y), found.gradient.cpu().to(y) * self.stretch
         if self.chart:
-            rows, log_det, slopes, bends = self.chart(y)
-            height, slope = self.wall(rows)
-            gradient = ((gradient + slope) * slopes - bends) @ self.chart.matrix.T
-            return Derivatives(value + (height - log_det).to(y), gradient.to(y), None, None)
+            return Composed(replace(self, chart=None, rescale=False), self.chart).sweep(y)
+        parts = [
+            derivatives(self.net, *self.inputs(rows), context=self.context)
+            for rows in y.split(CHUNK_ROWS)
+        ]
+        value = torch.cat([part.value for part in parts]).to(y)
+        gradient = torch.cat([part.gradient for part in parts]).to(y)
         height, slope = self.wall(y)
-        return Derivatives(value + height, gradient + slope, None, None)
+        return Derivatives(value + height, gradient.view_as(y) * self.stretch + slope, None, None)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ebm.derivatives import Derivatives, axes
 from ebm.errors import EBMError
+from ebm.nets.context import ContextEmbedding
 from ebm.nets.products import linear
 from ebm.nets.sweeps import EPSILON, Sweeps, Tape, sweep
 from ebm.nets.tangents import along_every_axis
@@ -26,20 +27,31 @@ class MLP(nn.Module):
 
     With several `members`, E is the mean of that many such energies. In training mode, row i goes
     through member i mod `members` alone, so that one loss trains them all independently.
+
+    `dim` is the number of values in a row. A `context` of that many numbers, or a label with that
+    many classes, is embedded by two layers and joins the inputs; without one it counts as zeros.
     """
 
     knees: Tensor
 
-    def __init__(self, dim: int, width: int = 128, depth: int = 3, members: int = 1) -> None:
+    def __init__(
+        self, dim: int, width: int = 128, depth: int = 3, members: int = 1, context: int = 0
+    ) -> None:
         super().__init__()
         self.arguments = {"dim": dim, "width": width, "depth": depth, "members": members}
         for name, size in self.arguments.items():
             if not is_count(size):
                 raise EBMError(f"The MLP's {name} must be a positive integer, not {size!r}.")
         self.dim, self.members = dim, members
-        fan_in = dim + len(KNEES)
+        self.takes_context = bool(context)
+        if context:
+            self.arguments["context"] = context
+            self.embedding = ContextEmbedding(context, width)
+        fan_in = dim + len(KNEES) + (width if context else 0)
         bound = 1 / math.sqrt(width)
         self.first = nn.Parameter(torch.randn(members, width, fan_in) / math.sqrt(fan_in))
+        if context:  # the many embedded inputs must not drown the few of y
+            self.first.data[..., : dim + len(KNEES)] *= math.sqrt(fan_in / (dim + len(KNEES)))
         self.first_bias = nn.Parameter(torch.empty(members, 1, width).uniform_(-1, 1))
         hidden = torch.empty(depth - 1, members, width, width).uniform_(-bound, bound)
         self.hidden = nn.Parameter(hidden)
@@ -54,14 +66,17 @@ class MLP(nn.Module):
         weights = [self.first, *self.hidden.unbind(), self.last]
         return weights, [self.first_bias, *self.hidden_bias.unbind(), self.last_bias]
 
-    def _inputs(self, y: Tensor, sigma: Tensor | float | None) -> tuple[Tensor, Tensor]:
+    def _inputs(
+        self, y: Tensor, sigma: Tensor | float | None, context: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """a₀, and the factors (1 + σ²/k²)^−½, of which the first turns y into u."""
         # A number is filled in on the device: copying it there would wait for the device.
         sigma = sigma.to(y) if isinstance(sigma, Tensor) else y.new_full((), sigma or 0.0)
         factors = (sigma.square().expand(len(y))[:, None] * self.knees + 1).rsqrt()
-        return torch.cat(
-            [y.reshape(len(y), self.dim) * factors[:, :1], 2 * factors - 1], 1
-        ), factors
+        inputs = [y.reshape(len(y), self.dim) * factors[:, :1], 2 * factors - 1]
+        if self.takes_context:
+            inputs.append(self.embedding(context, len(y)))
+        return torch.cat(inputs, 1), factors
 
     def _dealt(self, rows: int) -> bool:
         return self.training and self.members > 1 and rows % self.members == 0
@@ -84,31 +99,43 @@ class MLP(nn.Module):
             a = a + nn.functional.silu(linear(a, weight, bias))
         return a
 
-    def features(self, y: Tensor, sigma: Tensor | float | None = None) -> Tensor:
+    def features(
+        self, y: Tensor, sigma: Tensor | float | None = None, context: Tensor | None = None
+    ) -> Tensor:
         """The last hidden layer of every member: (B, members · width)."""
-        return self._trunk(self._deal(self._inputs(y, sigma)[0], False)).transpose(0, 1).flatten(1)
+        a = self._deal(self._inputs(y, sigma, context)[0], False)
+        return self._trunk(a).transpose(0, 1).flatten(1)
 
-    def forward(self, y: Tensor, sigma: Tensor | float | None = None) -> Tensor:
+    def forward(
+        self, y: Tensor, sigma: Tensor | float | None = None, context: Tensor | None = None
+    ) -> Tensor:
         """(B, *shape) to (B,). `sigma` is a number or (B,); omitted, it is zero."""
         dealt = self._dealt(len(y))
-        a = self._deal(self._inputs(y, sigma)[0], dealt)
+        a = self._deal(self._inputs(y, sigma, context)[0], dealt)
         u, output = a[..., : self.dim], linear(self._trunk(a), self.last)
         residual = u + output[..., :-1] + self.last_bias
         value = (residual.square() + EPSILON * u.square()).sum(2) / 2 + output[..., -1]
         return self._gather(value, dealt)
 
     def sweep(
-        self, y: Tensor, sigma: Tensor | None, directions: Tensor | None, level: bool
+        self,
+        y: Tensor,
+        sigma: Tensor | None,
+        directions: Tensor | None,
+        level: bool,
+        context: Tensor | None = None,
     ) -> Derivatives:
         """What `ebm.derivatives.by_autograd` gives, several times sooner."""
-        return self._sweep(y, sigma, directions, [], level)
+        return self._sweep(y, sigma, directions, [], level, context)
 
-    def laplacian(self, y: Tensor, sigma: Tensor | None, level: bool) -> Derivatives:
+    def laplacian(
+        self, y: Tensor, sigma: Tensor | None, level: bool, context: Tensor | None = None
+    ) -> Derivatives:
         """The same along every axis, in memory that does not grow with their number."""
         if self.dim <= self.first.shape[1]:
-            return self._sweep(y, sigma, axes(y), [], level)
+            return self._sweep(y, sigma, axes(y), [], level, context)
         ends = along_every_axis(self.first[..., : self.dim], self.last[:, : self.dim])
-        return self._sweep(y, sigma, None, list(ends), level)
+        return self._sweep(y, sigma, None, list(ends), level, context)
 
     def _sweep(
         self,
@@ -117,9 +144,10 @@ class MLP(nn.Module):
         directions: Tensor | None,
         ends: list[Tensor],
         level: bool,
+        context: Tensor | None,
     ) -> Derivatives:
         dealt = self._dealt(len(y))
-        a, factors = self._inputs(y, sigma)
+        a, factors = self._inputs(y, sigma, context)
         shrink = factors[:, :1]
         v = None
         if directions is not None:
@@ -137,5 +165,5 @@ class MLP(nn.Module):
         if level:
             rates = factors.square() - 1  # ∂ log factor / ∂ log σ
             moves = torch.cat([a[:, : self.dim] * rates[:, :1], 2 * factors * rates], 1)
-            slope = (by_input * moves).sum(1)
+            slope = (by_input[:, : moves.shape[1]] * moves).sum(1)
         return Derivatives(value, (by_input[:, : self.dim] * shrink).view_as(y), curvature, slope)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
 from ebm.normalizer.estimate import LogZ
 from ebm.normalizer.importance import log_mean_weight
 from ebm.samplers.chains import Mover, anneal
@@ -35,7 +35,7 @@ def bennett(forward: Tensor, reverse: Tensor) -> tuple[float, float]:
 
 
 def by_annealing(
-    energy: Energy,
+    energy: EnergyFunction,
     proposal: Tractable,
     samples: Tensor,
     chains: int,
@@ -50,7 +50,7 @@ def by_annealing(
     """
     samples = samples[torch.arange(chains) % len(samples)]
 
-    def log_weights(path: list[Energy], x: Tensor) -> Tensor:
+    def log_weights(path: list[EnergyFunction], x: Tensor) -> Tensor:
         mover = Mover(kernel, generator, size=0.2)
         return anneal(path, x, mover, moves, resampling=False)[1]
 

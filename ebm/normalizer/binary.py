@@ -5,7 +5,7 @@ import math
 import torch
 
 from ebm.baselines.bernoulli import BernoulliMixture, Bits
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
 from ebm.nets.level import CHUNK_ROWS
 from ebm.normalizer.annealing import by_annealing
 from ebm.normalizer.estimate import LogZ
@@ -18,7 +18,7 @@ EXPLORERS, CHAINS, MOST_MOVES = 2048, 512, 32
 
 
 @torch.no_grad()
-def by_enumeration(energy: Energy, dim: int) -> LogZ:
+def by_enumeration(energy: EnergyFunction, dim: int) -> LogZ:
     places = torch.arange(dim)
     parts = [
         -energy((numbers[:, None] >> places & 1).float()).double()
@@ -28,7 +28,7 @@ def by_enumeration(energy: Energy, dim: int) -> LogZ:
 
 
 @torch.no_grad()
-def binary_log_z(energy: Energy, guide: Bits, seed: int | None = 0) -> LogZ:
+def binary_log_z(energy: EnergyFunction, guide: Bits, seed: int | None = 0) -> LogZ:
     """The guide is first joined by a mixture over the energy's own samples, as for real rows."""
     if guide.dim <= MOST_ENUMERATED_BITS:
         return by_enumeration(energy, guide.dim)

@@ -1,7 +1,6 @@
 """Quadrature, else importance sampling, else annealing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,12 @@ from ebm.baselines.base import finite_rows, tuning_split
 from ebm.baselines.gmm import GMM
 from ebm.baselines.mixture import Mixture
 from ebm.baselines.rough import rough_fit
-from ebm.derivatives import Derivatives, Energy, derivatives
+from ebm.derivatives import EnergyFunction
 from ebm.normalizer.annealing import by_annealing
 from ebm.normalizer.estimate import LogZ
 from ebm.normalizer.importance import by_importance, patched
 from ebm.normalizer.quadrature import by_quadrature
+from ebm.operations import Composed
 from ebm.samplers import HMC, Ladder, run_chains
 from ebm.samplers.proposal import Proposal
 from ebm.samplers.strategies import Target
@@ -28,7 +28,7 @@ EXPLORERS, ANNEALING_CHAINS = 4096, 512
 
 @torch.no_grad()
 def guided_log_z(
-    energy: Energy,
+    energy: EnergyFunction,
     guide: Mixture,
     samples: Callable[[], Tensor],
     seed: int | None,
@@ -67,7 +67,7 @@ def explored_log_z(target: Target, seed: int) -> LogZ:
     return guided_log_z(target.energy, guide, samples, seed, ANNEALING_CHAINS)
 
 
-def estimate_log_z(energy: Energy, samples: Any, seed: int | None = 0) -> LogZ:
+def estimate_log_z(energy: EnergyFunction, samples: Any, seed: int | None = 0) -> LogZ:
     """log ∫ exp(−energy), for any energy over float32 rows (B, d).
 
     `samples` (n, d) must come from the density, at least roughly. Like a table, they are given a
@@ -76,25 +76,15 @@ def estimate_log_z(energy: Energy, samples: Any, seed: int | None = 0) -> LogZ:
     rows, held = tuning_split(finite_rows(samples), None, seed)
     transform, guide = rough_fit(rows, held, ("whiten", "warp"), seed)
     return guided_log_z(
-        Transformed(energy, transform), guide, lambda: transform.forward(held)[0], seed
+        transformed(energy, transform), guide, lambda: transform.forward(held)[0], seed
     )
 
 
-@dataclass(frozen=True)
-class Transformed:
+def transformed(energy: EnergyFunction, transform: Transform) -> Composed:
     """The energy of y = transform(x), which has the same normaliser."""
 
-    energy: Energy
-    transform: Transform
+    def mapping(y: Tensor) -> tuple[Tensor, Tensor]:
+        x = transform.inverse(y)
+        return x.float(), transform.forward(x)[1]
 
-    def __call__(self, y: Tensor) -> Tensor:
-        x = self.transform.inverse(y)
-        return self.energy(x.float()) + self.transform.forward(x)[1].to(y)
-
-    def sweep(self, y: Tensor, *_: object) -> Derivatives:
-        x = self.transform.inverse(y)
-        found = derivatives(self.energy, x.float())
-        volume = derivatives(lambda rows: self.transform.forward(rows)[1], x)
-        by_column = (found.gradient + volume.gradient) / self.transform.columnwise(x)[1].exp()
-        gradient = by_column @ self.transform.inverse_matrix.T
-        return Derivatives((found.value + volume.value).to(y), gradient.to(y), None, None)
+    return Composed(energy, mapping)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Energy, derivatives
+from ebm.derivatives import EnergyFunction, derivatives
 
 STEPS, MOST_ATTEMPTS, SHORTEST_STEP = 10, 80, 0.003
 GAUSSIAN_SHARE = 1e-9
@@ -17,7 +17,9 @@ def _wide(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1))
 
 
-def _runge_kutta(net: Energy, u: Tensor, t: Tensor, h: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+def _runge_kutta(
+    net: EnergyFunction, u: Tensor, t: Tensor, h: Tensor, v: Tensor
+) -> tuple[Tensor, ...]:
     """The move in u, the change in log volume, and the error, for each row's own t and step h."""
     rates, volume = [torch.zeros_like(u)], torch.zeros_like(t, dtype=torch.float64)
     for share, weight in ((0, 1), (0.5, 2), (0.5, 2), (1, 1)):
@@ -35,7 +37,7 @@ def _runge_kutta(net: Energy, u: Tensor, t: Tensor, h: Tensor, v: Tensor) -> tup
 
 @torch.no_grad()
 def flow_log_density(
-    net: Energy,
+    net: EnergyFunction,
     y: Tensor,
     ends: tuple[float, float],
     probe: Callable[[Tensor], Tensor],

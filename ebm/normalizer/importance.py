@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ebm.baselines.gmm import GMM
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
 from ebm.nets.level import CHUNK_ROWS
 from ebm.normalizer.estimate import LogZ
 from ebm.samplers.chains import effective_size, run_chains
@@ -49,11 +49,11 @@ def pareto_k(log_weights: Tensor) -> float:
     return float((-(posterior @ rates) * excess).log1p().mean())
 
 
-def importance_log_weights(energy: Energy, proposal: Tractable, x: Tensor) -> Tensor:
+def importance_log_weights(energy: EnergyFunction, proposal: Tractable, x: Tensor) -> Tensor:
     return proposal(x).double() - in_chunks(energy, x, CHUNK_ROWS)
 
 
-def patched(energy: Energy, proposal: Proposal, generator: torch.Generator) -> Proposal:
+def patched(energy: EnergyFunction, proposal: Proposal, generator: torch.Generator) -> Proposal:
     """Add broad components where the weights are largest, which is where the proposal is thin."""
     x = proposal.sample(min(ROUND_DRAWS, 2**24 // proposal.mixture.dim), generator)
     worst = importance_log_weights(energy, proposal, x).nan_to_num(-math.inf).topk(PATCH_DRAWS)
@@ -63,7 +63,7 @@ def patched(energy: Energy, proposal: Proposal, generator: torch.Generator) -> P
 
 
 def by_importance(
-    energy: Energy,
+    energy: EnergyFunction,
     proposal: Tractable,
     generator: torch.Generator,
     wanted_stderr: float = WANTED_STDERR,

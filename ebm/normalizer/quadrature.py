@@ -5,7 +5,7 @@ import math
 import torch
 
 from ebm.baselines.mixture import Mixture
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
 from ebm.nets.level import CHUNK_ROWS
 from ebm.normalizer.estimate import LogZ
 from ebm.tensors import in_chunks
@@ -16,7 +16,7 @@ NODES = {1: (2**12, 2**15, 2**18), 2: (2**9, 2**10, 2**11)}
 TOLERANCE = 2e-3
 
 
-def by_quadrature(energy: Energy, guide: Mixture) -> LogZ:
+def by_quadrature(energy: EnergyFunction, guide: Mixture) -> LogZ:
     """Refine until the grid agrees with every other node of itself; that gap is the error.
 
     `guide` only centres and scales the grid.

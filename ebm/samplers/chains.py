@@ -1,14 +1,16 @@
 """The loop that runs any transition on many chains and tunes its step."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
+from ebm.derivatives import energy as value_of
 from ebm.errors import EBMError
+from ebm.operations import Bound, flattened
 from ebm.samplers.state import Kernel, State
 from ebm.tensors import generator_for, uniform_like
 
@@ -16,6 +18,7 @@ from ebm.tensors import generator_for, uniform_like
 # narrow regions are entered and left and trajectories are never periodic.
 JITTER = 4.0
 LARGEST_STEP = 1e12
+LONGEST_TEMPERING, MOST_TEMPERINGS = 1 / 24, 600
 
 
 def jitter(like: Tensor, generator: torch.Generator) -> Tensor:
@@ -29,7 +32,7 @@ class Mover:
         self.kernel, self.generator, self.size = kernel, generator, size
         self.acceptance = math.nan
 
-    def move(self, energy: Energy, state: State, gain: float = 0.0) -> State:
+    def move(self, energy: EnergyFunction, state: State, gain: float = 0.0) -> State:
         """One transition. A positive `gain` then moves the step toward the target acceptance."""
         sizes = self.size * jitter(state.value, self.generator)
         state, accepted = self.kernel.step(energy, state, sizes, self.generator)
@@ -40,22 +43,28 @@ class Mover:
 
 
 class Chains(NamedTuple):
-    draws: Tensor  # (draws, chains, d)
+    draws: Tensor  # (draws, chains, *shape)
     acceptance: float
     step_size: float
 
 
 @torch.no_grad()
 def run_chains(
-    energy: Energy,
+    energy: EnergyFunction,
     start: Tensor,
     kernel: Kernel,
     warmup: int = 200,
     draws: int = 1,
     seed: int | torch.Generator | None = None,
     thin: int = 1,
+    context: Tensor | None = None,
 ) -> Chains:
-    """Run one chain from each row of `start`. The step is tuned in warm-up and then held fixed."""
+    """Run one chain from each row of `start` (chains, *shape), and keep every `thin`-th state.
+
+    The step is tuned in warm-up and then held fixed. `context` has one row, or one for each chain.
+    """
+    energy = energy if context is None else Bound(energy, context=context)
+    energy, shape, start = flattened(energy, start.shape[1:]), start.shape, start.flatten(1)
     if not isinstance(seed, torch.Generator):
         seed = generator_for(seed, "chains", start.device)
     mover, state = Mover(kernel, seed), State.at(energy, start)
@@ -67,7 +76,7 @@ def run_chains(
             state = mover.move(energy, state)
             accepted += mover.acceptance / (draws * thin)
         kept.append(state.x)
-    return Chains(torch.stack(kept), accepted, mover.size)
+    return Chains(torch.stack(kept).view(-1, *shape), accepted, mover.size)
 
 
 def effective_size(log_weights: Tensor) -> float:
@@ -86,7 +95,7 @@ def resample(log_weights: Tensor, n: int, generator: torch.Generator) -> Tensor:
 
 
 def anneal(
-    path: Iterable[Energy], x: Tensor, mover: Mover, moves: int, resampling: bool
+    path: Iterable[EnergyFunction], x: Tensor, mover: Mover, moves: int, resampling: bool
 ) -> tuple[State, Tensor]:
     """Carry draws from the first energy of `path` to its last; return them with their log weights.
 
@@ -104,3 +113,22 @@ def anneal(
         for _ in range(moves):
             state = mover.move(energy, state, gain=0.3)
     return state, log_weights
+
+
+def temper(path: Callable[[float], EnergyFunction], x: Tensor, mover: Mover, moves: int) -> Tensor:
+    """Carry draws of `path(0)` to `path(1)`, in steps as long as their weights allow."""
+    state, t, step = State.at(path(0.0), x), 0.0, LONGEST_TEMPERING
+    for _ in range(MOST_TEMPERINGS):
+        ahead = min(1.0, t + step)
+        log_weights = (state.value - value_of(path(ahead), state.x)).double()
+        log_weights = log_weights.nan_to_num(nan=-math.inf, neginf=-math.inf)
+        if effective_size(log_weights) < 0.7 * log_weights.isfinite().sum() and step > 1e-12:
+            step /= 3
+            continue
+        t, step, energy = ahead, min(2 * step, LONGEST_TEMPERING), path(ahead)
+        state = State.at(energy, state.x[resample(log_weights, len(x), mover.generator)])
+        for _ in range(moves):
+            state = mover.move(energy, state, gain=0.5)
+        if t == 1:
+            return state.x
+    raise EBMError("Annealing does not settle on this energy; it may not be integrable.")

@@ -6,7 +6,7 @@ from torch import Tensor
 
 def _variances(draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     half = len(draws) // 2
-    split = torch.cat([draws[:half], draws[-half:]], 1).double()
+    split = torch.cat([draws[:half], draws[-half:]], 1).double().flatten(2)
     flat = split.flatten(0, 1)
     ranks = torch.searchsorted(flat.T.sort().values.contiguous(), flat.T.contiguous()).T
     z = torch.special.ndtri((ranks.double() + 0.625) / (len(flat) + 0.25)).reshape(split.shape)
@@ -15,7 +15,7 @@ def _variances(draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def r_hat(draws: Tensor) -> Tensor:
-    """For each coordinate of draws shaped (draws, chains, d). Trust chains only below 1.01."""
+    """For each coordinate of draws shaped (draws, chains, *shape). Trust chains only below 1.01."""
     # Ranks see chains in different places; ranks of the folded draws see different spreads.
     folded = (draws - draws.flatten(0, 1).median(0).values).abs()
     bulk, tail = (total / within for _, within, total in map(_variances, (draws, folded)))

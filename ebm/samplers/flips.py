@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
 from ebm.samplers.state import State, metropolis
 from ebm.tensors import uniform_like
 
 FARTHEST_PAIR = 24
 
 
-def _flipped(energy: Energy, x: Tensor, bits: Tensor) -> State:
+def _flipped(energy: EnergyFunction, x: Tensor, bits: Tensor) -> State:
     return State.at(energy, x.scatter(1, bits, 1 - x.gather(1, bits)))
 
 
@@ -23,7 +23,7 @@ class GibbsFlip:
     target_acceptance: float = 0.5
 
     def step(
-        self, energy: Energy, state: State, size: Tensor, generator: torch.Generator
+        self, energy: EnergyFunction, state: State, size: Tensor, generator: torch.Generator
     ) -> tuple[State, Tensor]:
         bits = torch.randint(state.x.shape[1], size.shape, generator=generator, device=size.device)
         proposed = _flipped(energy, state.x, bits)
@@ -38,7 +38,7 @@ class InformedFlip:
     target_acceptance: float = 0.5
 
     def step(
-        self, energy: Energy, state: State, size: Tensor, generator: torch.Generator
+        self, energy: EnergyFunction, state: State, size: Tensor, generator: torch.Generator
     ) -> tuple[State, Tensor]:
         def log_choices(at: State) -> Tensor:
             return ((2 * at.x - 1) * at.gradient / 2).nan_to_num().log_softmax(1)
@@ -62,7 +62,7 @@ class WithPairs:
     target_acceptance: float = 0.5
 
     def step(
-        self, energy: Energy, state: State, size: Tensor, generator: torch.Generator
+        self, energy: EnergyFunction, state: State, size: Tensor, generator: torch.Generator
     ) -> tuple[State, Tensor]:
         state, d = self.kernel.step(energy, state, size, generator)[0], state.x.shape[1]
         first = torch.randint(d, size.shape, generator=generator, device=size.device)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Derivatives, Energy, derivatives
+from ebm.derivatives import EnergyFunction, derivatives
 from ebm.errors import EBMError
+from ebm.operations import Bound, flattened
 from ebm.samplers.chains import Mover
 from ebm.samplers.mala import MALA
 from ebm.samplers.state import State
@@ -23,27 +24,10 @@ def levels(ends: tuple[float, float], count: int) -> list[float]:
     return [(high + (low - high) * i / (count - 1)) ** CROWDING for i in range(count)]
 
 
-def denoised(net: Energy, y: Tensor, sigma: float | Tensor) -> Tensor:
+def denoised(net: EnergyFunction, y: Tensor, sigma: float | Tensor) -> Tensor:
     """Tweedie's formula: the posterior mean of the clean rows is y − σ²∇E."""
     sigmas = torch.as_tensor(sigma).to(y).expand(len(y))
     return y - sigmas.view(-1, *[1] * (y.ndim - 1)) ** 2 * derivatives(net, y, sigmas).gradient
-
-
-@dataclass(frozen=True)
-class _Flat:
-    """One level as an energy over flat rows, which is what transitions move."""
-
-    net: Energy
-    sigma: float
-    shape: torch.Size
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        return self.sweep(rows).value
-
-    def sweep(self, rows: Tensor, *_: object) -> Derivatives:
-        sigma = torch.full_like(rows[:, 0], self.sigma)
-        found = derivatives(self.net, rows.view(-1, *self.shape), sigma)
-        return found._replace(gradient=found.gradient.flatten(1))
 
 
 @dataclass(frozen=True)
@@ -62,7 +46,11 @@ class Flow:
 
     @torch.no_grad()
     def descend(
-        self, net: Energy, like: Tensor, ends: tuple[float, float], generator: torch.Generator
+        self,
+        net: EnergyFunction,
+        like: Tensor,
+        ends: tuple[float, float],
+        generator: torch.Generator,
     ) -> Tensor:
         """Samples shaped `like`, of unit-variance data."""
         y = normal_like(like, generator) * math.hypot(1, ends[1])
@@ -75,7 +63,8 @@ class Flow:
                 aim = clean + (clean - earlier) * (fall / (2 * earlier_fall))
             y, earlier, earlier_fall = aim.lerp(y, lower / sigma), clean, fall
             if self.corrections:
-                level, mover.size = _Flat(net, lower, y.shape[1:]), mover.size * lower
+                level = flattened(Bound(net, lower), y.shape[1:])
+                mover.size *= lower
                 state = start = State.at(level, y.flatten(1))
                 for _ in range(self.corrections):
                     state = mover.move(level, state, gain=0.3)

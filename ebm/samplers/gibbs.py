@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ebm.baselines.bernoulli import Bits
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
 from ebm.errors import EBMError
 from ebm.samplers.chains import Mover, anneal, resample
 from ebm.samplers.flips import GibbsFlip, InformedFlip, WithPairs
@@ -35,7 +35,9 @@ class Gibbs:
             raise EBMError(f"sweeps must be a positive integer, not {self.sweeps!r}.")
 
     @torch.no_grad()
-    def draw_bits(self, energy: Energy, guide: Bits, n: int, generator: torch.Generator) -> Tensor:
+    def draw_bits(
+        self, energy: EnergyFunction, guide: Bits, n: int, generator: torch.Generator
+    ) -> Tensor:
         mover = Mover(WithPairs(InformedFlip() if self.informed else GibbsFlip()), generator)
         flips, path = self.sweeps * min(guide.dim, MOST_FLIPS), bridge(guide, energy, TEMPERATURES)
 

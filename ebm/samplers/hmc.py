@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
 from ebm.samplers.state import State, leapfrog, metropolis
 from ebm.tensors import normal_like
 
@@ -18,7 +18,7 @@ class HMC:
     target_acceptance: float = 0.75
 
     def step(
-        self, energy: Energy, state: State, size: Tensor, generator: torch.Generator
+        self, energy: EnergyFunction, state: State, size: Tensor, generator: torch.Generator
     ) -> tuple[State, Tensor]:
         momentum = normal_like(state.x, generator)
         proposed, log_ratio = leapfrog(energy, state, momentum, size, self.leapfrog_steps)

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
 from ebm.derivatives import energy as value_of
-from ebm.nets.level import CHUNK_ROWS
 from ebm.samplers.mala import MALA
 from ebm.samplers.proposal import Tractable
 from ebm.samplers.state import State, acceptance
-from ebm.tensors import in_chunks, uniform_like
+from ebm.tensors import uniform_like
 
 
 @dataclass(frozen=True)
@@ -21,13 +20,11 @@ class Jump:
     proposal: Tractable
     tries: int = 1
 
-    def step(self, energy: Energy, state: State, generator: torch.Generator) -> State:
+    def step(self, energy: EnergyFunction, state: State, generator: torch.Generator) -> State:
         """The draws do not depend on the state, so all tries share one pass, with no gradient."""
         x, n = state.x, len(state.x)
         drawn = self.proposal.sample(self.tries * n, generator).to(x)
-        gains = self.proposal(drawn) - in_chunks(
-            lambda rows: value_of(energy, rows), drawn, CHUNK_ROWS
-        )
+        gains = self.proposal(drawn) - value_of(energy, drawn)
         held = self.proposal(x) - state.value
         for rows, gain in zip(drawn.split(n), gains.split(n), strict=True):
             moves = uniform_like(gain, generator) < acceptance(gain - held)
@@ -44,7 +41,7 @@ class Guided:
     target_acceptance: float = MALA.target_acceptance
 
     def step(
-        self, energy: Energy, state: State, size: Tensor, generator: torch.Generator
+        self, energy: EnergyFunction, state: State, size: Tensor, generator: torch.Generator
     ) -> tuple[State, Tensor]:
         state = Jump(self.proposal, self.tries).step(energy, state, generator)
         return MALA().step(energy, state, size, generator)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
 from ebm.samplers.state import State, acceptance, leapfrog
 from ebm.tensors import normal_like
 
@@ -20,7 +20,7 @@ class Langevin:
     target_acceptance: float = 0.99
 
     def step(
-        self, energy: Energy, state: State, size: Tensor, generator: torch.Generator
+        self, energy: EnergyFunction, state: State, size: Tensor, generator: torch.Generator
     ) -> tuple[State, Tensor]:
         proposed, log_ratio = leapfrog(energy, state, normal_like(state.x, generator), size, 1)
         probability = acceptance(log_ratio)

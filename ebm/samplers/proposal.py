@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ebm.baselines.mixture import Mixture
-from ebm.derivatives import Derivatives, Energy, derivatives
+from ebm.derivatives import Derivatives, EnergyFunction
+from ebm.operations import Sum
 from ebm.tensors import in_chunks, normal_like, uniform_like
 
 HEAVY_SHARE, FREEDOM = 0.3, 4
@@ -69,24 +70,7 @@ class Proposal:
         return self.mixture.sample(n, generator, torch.where(heavy, chi_squared.rsqrt(), 1)).float()
 
 
-@dataclass(frozen=True)
-class Bridge:
-    """The energy (1 − β)·start + β·end."""
-
-    start: Energy
-    end: Energy
-    beta: float
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.lerp(self.start(x), self.end(x), self.beta)
-
-    def sweep(self, x: Tensor, *_: object) -> Derivatives:
-        a, b = derivatives(self.start, x), derivatives(self.end, x)
-        value, gradient = a.value.lerp(b.value, self.beta), a.gradient.lerp(b.gradient, self.beta)
-        return Derivatives(value, gradient, None, None)
-
-
-def bridge(start: Energy, end: Energy, temperatures: int) -> list[Energy]:
+def bridge(start: EnergyFunction, end: EnergyFunction, temperatures: int) -> list[EnergyFunction]:
     """A geometric path, with steps that shrink toward both ends, where it changes fastest."""
     betas = [math.sin(math.pi / 2 * i / temperatures) ** 2 for i in range(1, temperatures)]
-    return [start, *(Bridge(start, end, beta) for beta in betas), end]
+    return [start, *(Sum([(1 - beta, start), (beta, end)]) for beta in betas), end]

@@ -5,8 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ebm.derivatives import Energy, derivatives
-from ebm.nets.level import CHUNK_ROWS
+from ebm.derivatives import EnergyFunction, derivatives
 from ebm.tensors import uniform_like
 
 
@@ -16,9 +15,8 @@ class State(NamedTuple):
     gradient: Tensor  # ∇E(x)
 
     @classmethod
-    def at(cls, energy: Energy, x: Tensor) -> "State":
-        parts = [derivatives(energy, rows) for rows in x.split(CHUNK_ROWS)]
-        return cls(x, torch.cat([p.value for p in parts]), torch.cat([p.gradient for p in parts]))
+    def at(cls, energy: EnergyFunction, x: Tensor) -> "State":
+        return cls(x, *derivatives(energy, x)[:2])
 
     def take(self, index: Tensor) -> "State":
         return State(self.x[index], self.value[index], self.gradient[index])
@@ -37,7 +35,7 @@ class Kernel(Protocol):
     def target_acceptance(self) -> float: ...
 
     def step(
-        self, energy: Energy, state: State, size: Tensor, generator: torch.Generator
+        self, energy: EnergyFunction, state: State, size: Tensor, generator: torch.Generator
     ) -> tuple[State, Tensor]:
         """One transition with step `size` (chains, 1); also each chain's acceptance probability."""
 
@@ -55,7 +53,7 @@ def metropolis(
 
 
 def leapfrog(
-    energy: Energy, state: State, momentum: Tensor, size: Tensor, steps: int
+    energy: EnergyFunction, state: State, momentum: Tensor, size: Tensor, steps: int
 ) -> tuple[State, Tensor]:
     """Follow Hamilton's equations; return the end and the log Metropolis ratio.
 

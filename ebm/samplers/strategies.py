@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ebm.baselines.mixture import Mixture
-from ebm.derivatives import Energy
+from ebm.derivatives import EnergyFunction
 from ebm.errors import EBMError
 from ebm.nets.level import Level
 from ebm.samplers.chains import Mover, anneal, resample, run_chains
@@ -25,7 +25,7 @@ LOWEST_RUNG, MOST_UNRENEWED = 0.01, 0.01
 
 
 class Target(NamedTuple):
-    energy: Energy
+    energy: EnergyFunction
     proposal: Proposal
     top_sigma: float | None = None  # set if `energy` is a Level of a network trained on a ladder
 
@@ -59,7 +59,7 @@ class Ladder:
         if self.levels < 2 or min(self.moves, self.jumps) < 0:
             raise EBMError("The ladder needs two or more levels, and no negative count of moves.")
 
-    def path(self, target: Target) -> tuple[Proposal, list[Energy]]:
+    def path(self, target: Target) -> tuple[Proposal, list[EnergyFunction]]:
         energy, proposal, top = target
         levels = round(self.levels * max(1, math.sqrt(proposal.mixture.dim / 10)))
         if top is None or not isinstance(energy, Level):

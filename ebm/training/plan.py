@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from ebm import catalog
+from ebm.arguments import wanted
 from ebm.data.images import ImageSplits
 from ebm.data.splits import Splits
-from ebm.derivatives import takes_sigma
 from ebm.errors import EBMError
 from ebm.losses.noise import FixedNoise, Noise, NoiseLadder, NoNoise
 from ebm.losses.objective import Objective
@@ -83,7 +83,7 @@ def build(
     net, derivatives = _network(problem, model, plan, loss)
     schedule = _schedule(problem, net, plan, loss)
     loss = problem.fitted_loss(loss, schedule.batch_size)
-    if isinstance(noise, NoiseLadder) and not takes_sigma(net):
+    if isinstance(noise, NoiseLadder) and not wanted(net).sigma:
         lacking = (
             f"{type(net).__name__} takes no sigma, so it cannot learn a ladder of noise levels"
         )
@@ -120,8 +120,8 @@ def _suitable_loss(loss: Objective | None, kind: str) -> Objective:
 
 def _suitable_noise(noise: Noise | None, loss: Objective, model: Any, kind: str) -> Noise:
     if noise is None:
-        wanted = loss.takes_noise and getattr(model, "takes_noise", True)
-        return NoiseLadder() if wanted or kind == "images" else NoNoise()
+        suits = loss.takes_noise and getattr(model, "takes_noise", True)
+        return NoiseLadder() if suits or kind == "images" else NoNoise()
     if not loss.takes_noise and not isinstance(noise, NoNoise):
         raise EBMError(f"{type(loss).__name__} trains on the rows as they are; use noise=none.")
     if kind == "images" and not isinstance(noise, NoiseLadder):
@@ -142,9 +142,9 @@ def _network(problem: Problem, model: Any, plan: Plan, loss: Objective) -> tuple
 
 
 def _schedule(problem: Problem, net: nn.Module, plan: Plan, loss: Objective) -> Schedule:
-    recipe, wanted = problem.recipe, plan.optimization
+    recipe, asked = problem.recipe, plan.optimization
     members = net.members if isinstance(net, MLP) else 1
-    batch_size = wanted.batch_size or recipe.member_batch * members
+    batch_size = asked.batch_size or recipe.member_batch * members
     # A convolution's curvature costs a sweep for every direction, and so for every pixel.
     cost = problem.probe[0].numel() / 4 if isinstance(net, Conv) and loss.takes_axes else 1
     slow = plan.device == "cpu" and not has_bfloat16("cpu")
@@ -154,8 +154,8 @@ def _schedule(problem: Problem, net: nn.Module, plan: Plan, loss: Objective) -> 
     return Schedule(
         int(steps),
         math.ceil(batch_size / (2 * members)) * 2 * members,  # whole ±z pairs for every member
-        wanted.lr,
-        recipe.weight_decay if wanted.weight_decay is None else wanted.weight_decay,
+        asked.lr,
+        recipe.weight_decay if asked.weight_decay is None else asked.weight_decay,
         min(interval, MOST_STEPS_BETWEEN_VALIDATIONS),
         plan.seed,
     )

@@ -26,7 +26,8 @@ class Support:
 
     def compressed(self, x: Tensor) -> Tensor:
         """The network's rows."""
-        bent = self.low + self.knee * ((x - self.low).clamp(min=0) / self.knee).log1p()
+        knee = self.knee.nan_to_num(posinf=1.0)  # an unused branch must still have a gradient
+        bent = self.low + knee * ((x - self.low).clamp(min=0) / knee).log1p()
         return torch.where(self.knee.isinf(), x, bent) / self.scale
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,13 +40,12 @@ class Support:
     def inverse(self, t: Tensor) -> Tensor:
         return self.unfolded(t)[0]
 
-    def unfolded(self, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """x, log dx/dt, and the slope of the latter."""
-        boxed, share = self.high.isfinite(), t.sigmoid()
+    def unfolded(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """x, and log dx/dt."""
+        boxed = self.high.isfinite()
         log_span = torch.where(boxed, self.high - self.low, self.scale).log()
         log_gap = log_span + torch.where(boxed, -(-t).logaddexp(t * 0), t.clamp(max=FARTHEST))
-        log_slope = log_gap - boxed * t.logaddexp(t * 0)
-        return self.low + log_gap.exp(), log_slope, 1 - 2 * share * boxed
+        return self.low + log_gap.exp(), log_gap - boxed * t.logaddexp(t * 0)
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,9 @@ class Chart:
     matrix: Tensor
     shift: Tensor
 
-    def __call__(self, y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The network's rows, their log Jacobian less a constant, and the slopes of both in t."""
+    def __call__(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The network's rows, and what their Jacobian adds to the energy, less a constant."""
         support = self.support
-        x, log_slope, bend = support.unfolded(y.double() @ self.matrix + self.shift)
-        bend = bend - log_slope.exp() / (support.knee + x - support.low)
+        x, log_slope = support.unfolded(y.double() @ self.matrix + self.shift)
         log_slope = log_slope - ((x - support.low) / support.knee).log1p()
-        return support.compressed(x), log_slope.sum(1), log_slope.exp() / support.scale, bend
+        return support.compressed(x), -log_slope.sum(1)

@@ -13,7 +13,7 @@ from ebm.transforms.robust import pooled_quantile
 from ebm.transforms.support import Chart, Support
 from ebm.transforms.warp import Warp
 
-KINDS = ("none", "standardize", "whiten", "warp", "fine")
+KINDS = ("none", "isotropic", "standardize", "whiten", "warp", "fine")
 SHRINKAGES = (1e-10, 1e-6, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 1.0)
 CHUNK_VALUES = 2**16
 
@@ -93,6 +93,9 @@ class Transform:
         zeros, identity = x.new_zeros(d), torch.eye(d, dtype=x.dtype)
         if kind == "none":
             return cls(kind, zeros, zeros + 1, None, None, zeros, identity)
+        if kind == "isotropic":
+            shift, size = isotropic_moments(x)
+            return cls(kind, zeros + shift, zeros + size, None, None, zeros, identity)
         ordered = x.sort(0).values
         centre, spread = pooled_quantile(ordered, 0.5), x.std(0, correction=0)
         scale = (pooled_quantile(ordered, 0.9) - pooled_quantile(ordered, 0.1)) / 2.56
@@ -106,6 +109,15 @@ class Transform:
         mean, std = w.mean(0), w.std(0).clamp(min=1e-12)
         matrix = identity if kind == "standardize" else _decorrelation((w - mean) / std)
         return cls(kind, centre, scale, warp, relief, mean, matrix / std[:, None])
+
+
+def isotropic_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """One shift and one scale for all values, which commute with permutations and rotations.
+
+    Even a common shift would move the centre of rotation, so only data far from zero get one.
+    """
+    shift = torch.where(x.mean().abs() > 2 * x.std(), x.mean(), 0.0)
+    return shift, (x - shift).square().mean().sqrt().clamp(min=1e-30)
 
 
 def _decorrelation(z: Tensor) -> Tensor:
