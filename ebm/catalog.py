@@ -1,8 +1,7 @@
-"""The package's own networks, losses and noises, by the names of their files in configs/."""
+"""The package's own networks, losses and noises, by the names that the command line uses."""
 
 import functools
-import importlib
-import re
+import pkgutil
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +11,46 @@ from ebm.errors import EBMError
 _PACKAGE = Path(__file__).resolve().parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-
-def targets(path: Path) -> list[str]:
-    return re.findall(r"_target_: (ebm\.\S+)", path.read_text(encoding="utf-8"))
+# A class listed here counts as built in: checkpoints may name it, and its training step may be
+# replayed as a CUDA graph. They are dotted names because their modules import this one.
+TARGETS = {
+    "model": {
+        "conv": "ebm.nets.Conv",
+        "gaussian": "ebm.nets.Gaussian",
+        "mlp": "ebm.nets.MLP",
+    },
+    "loss": {
+        "cd": "ebm.losses.ContrastiveDivergence",
+        "dsm": "ebm.losses.DenoisingScoreMatching",
+        "exact": "ebm.losses.ExactScoreMatching",
+        "nce": "ebm.losses.NoiseContrastive",
+        "nonnegative": "ebm.losses.NonNegativeScoreMatching",
+        "ratio": "ebm.losses.RatioMatching",
+        "ssm": "ebm.losses.SlicedScoreMatching",
+    },
+    "noise": {
+        "fixed": "ebm.losses.FixedNoise",
+        "ladder": "ebm.losses.NoiseLadder",
+        "none": "ebm.losses.NoNoise",
+    },
+}
+# All that a stored config may make us import. Runs on disk hold these names, so none may go.
+TRUSTED = frozenset(
+    {
+        *(target for group in TARGETS.values() for target in group.values()),
+        "ebm.data.images.digits",
+        "ebm.data.images.folder",
+        "ebm.data.images.public",
+        "ebm.data.tables.table",
+        "ebm.data.toys.toy",
+        "ebm.training.recipe.Optimization",
+    }
+)
 
 
 @functools.cache
 def classes(group: str) -> dict[str, Any]:
-    found = {}
-    for path in sorted((CONFIGS / group).glob("*.yaml")):
-        for module, _, name in (target.rpartition(".") for target in targets(path)[:1]):
-            found[path.stem] = getattr(importlib.import_module(module), name)
-    return found
+    return {name: pkgutil.resolve_name(target) for name, target in TARGETS[group].items()}
 
 
 def named(group: str, name: str) -> Any:

@@ -76,12 +76,8 @@ def _check_own(section: dict[str, Any], where: str) -> None:
     for key, value in section.items():
         if isinstance(value, dict):
             _check_own(value, f"{where}.{key}")
-        elif key == "_target_" and value not in _own_targets():
+        elif key == "_target_" and value not in catalog.TRUSTED:
             raise EBMError(
                 f"This run used your own code, {value}, and a checkpoint never imports code. "
                 f"If you trust it, name it again: {where}._target_={value}"
             )
-
-
-def _own_targets() -> set[str]:
-    return {name for path in catalog.CONFIGS.rglob("*.yaml") for name in catalog.targets(path)}

@@ -117,7 +117,7 @@ def _settle(config: dict[str, Any], module: "EnergyModule", folder: Path) -> Non
     for group, part in (("model", module.net), ("loss", module.loss), ("noise", module.noise)):
         if name := catalog.name_of(group, part):
             sizes = vars(part) if group == "noise" else getattr(part, "arguments", {})
-            (target,) = catalog.targets(catalog.CONFIGS / group / f"{name}.yaml")
+            target = catalog.TARGETS[group][name]
             kept = config[group] if config[group]["_target_"] in (None, target) else {}
             config[group] = kept | {"_target_": target} | sizes
 
