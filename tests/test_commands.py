@@ -140,6 +140,16 @@ def test_mistakes_get_one_clear_line(shop, shop_run, rows, tmp_path, monkeypatch
     assert [path.name for path in tmp_path.iterdir()] == ["short.csv"]
 
 
+def test_a_setting_of_an_auto_loss_goes_to_the_loss_that_the_data_choose(tmp_path):
+    bits = np.random.default_rng(0).integers(2, size=(60, 3))
+    pd.DataFrame(bits, columns=list("abc")).to_csv(tmp_path / "bits.csv", index=False)
+    table = ("data=table", f"data.path={tmp_path / 'bits.csv'}", "trainer.max_steps=2")
+    command("train", *table, "loss.contrast=0", f"out={tmp_path / 'run'}")
+    saved = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
+    assert saved["loss"] == {"_target_": "ebm.losses.RatioMatching", "contrast": 0}
+    assert "'contrast'" in failure("train", *QUICK, "loss=auto", "loss.contrast=0")
+
+
 def test_a_diverging_run_fails(tmp_path):
     assert "diverged" in failure("train", *QUICK, "optim.lr=1e30", f"out={tmp_path}")
 

@@ -27,9 +27,7 @@ LIST_ITEM = re.compile(
     r"""\s*("[^"]*"|'[^']*'|(?:[^,(\[]|\([^)]*\)|\[[^\]]*\]|[(\[])+)\s*(?:,|$)"""
 )
 # These take the arguments of a class that the configs cannot list.
-OPEN = ("model.", "trainer.")
-# So do these while they are `auto`; otherwise Hydra knows their keys.
-AUTOMATIC = ("loss", "noise", "sampler")
+OPEN = ("model.", "loss.", "noise.", "sampler.", "trainer.")
 
 
 @dataclass(frozen=True)
@@ -89,11 +87,10 @@ def jobs(command: str, arguments: list[str]) -> Iterator[Settings]:
     pairs = [(key.lstrip("+"), value) for key, value in (each.split("=", 1) for each in overrides)]
     keys, literal, for_hydra = [key for key, _ in pairs], {}, []
     for (key, value), override in zip(pairs, overrides, strict=True):
-        automatic = "." in key and key.split(".")[0] in {*AUTOMATIC} - {*keys}
         if any(pattern.fullmatch(key) for pattern in (TEXT, LISTS, BY_COLUMN)):
             literal[key] = value
         else:
-            for_hydra.append(f"++{key}={value}" if key.startswith(OPEN) or automatic else override)
+            for_hydra.append(f"++{key}={value}" if key.startswith(OPEN) else override)
     if "resume" in literal and any(key.startswith("data.") for key in literal):
         # Only to give the keys a place: they say where the files are now.
         for_hydra.append("data=mnist" if "data.root" in literal else "data=table")

@@ -46,6 +46,11 @@ def build(section: dict[str, Any]) -> Any:
     return target(**arguments)
 
 
+def is_auto_with_settings(section: dict[str, Any]) -> bool:
+    """Whether a section leaves its class to the data, and has arguments for that class."""
+    return section["_target_"] is None and any(value is not None for value in section.values())
+
+
 def _is_number(annotation: Any) -> bool:
     return annotation in (int, float, int | None, float | None)
 

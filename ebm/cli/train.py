@@ -36,11 +36,9 @@ def _run(settings: Settings, held: ExitStack) -> None:
         objects.whole_number(settings, "seed")
         config = {key: value for key, value in settings.values.items() if key != "resume"}
         folders.check_free(config["out"])
-    for name, usual in (("loss", "SlicedScoreMatching"), ("noise", "NoiseLadder")):
-        if (
-            config[name]["_target_"] is None and len(config[name]) > 1
-        ):  # a setting chooses the usual
-            config[name]["_target_"] = f"ebm.losses.{usual}"
+    if objects.is_auto_with_settings(config["noise"]):
+        # Of the noises that `auto` chooses between, only the ladder has settings.
+        config["noise"]["_target_"] = catalog.TARGETS["noise"]["ladder"]
     parts = {name: objects.build(config[name]) for name in ("loss", "noise", "optim")}
     factory, arguments = objects.find(config["model"])
     splits = original_splits(stored, config["data"]) if stored else objects.build(config["data"])
@@ -48,6 +46,10 @@ def _run(settings: Settings, held: ExitStack) -> None:
     # Lightning takes seconds to import, so mistakes in the settings or the file come first.
     from ebm.training import fit, plan
 
+    if objects.is_auto_with_settings(config["loss"]):
+        _, _, default_loss, _ = plan.KINDS[splits.kind]
+        config["loss"]["_target_"] = catalog.TARGETS["loss"][default_loss]
+        parts["loss"] = objects.build(config["loss"])
     options = {key: value for key, value in config["trainer"].items() if value is not None}
     own = {key: options.pop(key, None) for key in ("max_steps", "val_check_interval", "precision")}
     every = options.pop("log_every_n_steps", 50)
