@@ -1,5 +1,7 @@
+import io
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -148,6 +150,13 @@ def test_a_setting_of_an_auto_loss_goes_to_the_loss_that_the_data_choose(tmp_pat
     saved = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
     assert saved["loss"] == {"_target_": "ebm.losses.RatioMatching", "contrast": 0}
     assert "'contrast'" in failure("train", *QUICK, "loss=auto", "loss.contrast=0")
+
+
+def test_output_is_utf8_where_the_stream_is_cp1252(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdout", stream := io.TextIOWrapper(io.BytesIO(), encoding="cp1252"))
+    stored = Path(__file__).parent / "fixtures/format-1.ckpt"
+    command("sample", f"checkpoint={stored}", "n=2", "seed=0", f"out={tmp_path / '样本.csv'}")
+    assert "样本.csv" in stream.buffer.getvalue().decode("utf-8")
 
 
 def test_a_diverging_run_fails(tmp_path):

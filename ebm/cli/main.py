@@ -1,9 +1,9 @@
 """`ebm COMMAND key=value ...`, and the scripts of the same names."""
 
 import importlib
-import logging
 import sys
 
+from ebm.cli import console
 from ebm.errors import EBMError
 
 COMMANDS = {
@@ -26,6 +26,7 @@ USAGE = "\n".join(
 
 
 def main(command: str | None = None, arguments: list[str] | None = None) -> None:
+    console.use_utf8()
     arguments = sys.argv[1:] if arguments is None else arguments
     if command is None:
         if not arguments or arguments[0] in ("-h", "--help"):
@@ -48,12 +49,6 @@ def _dispatch(command: str, arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(f"ebm {command}: {COMMANDS[command]}\n\n{config.help_text(command)}")
         return
-    logger = logging.getLogger("ebm")
-    logger.addHandler(handler := logging.StreamHandler(sys.stdout))
-    logger.setLevel(logging.INFO)
-    try:
+    with console.showing("ebm"):
         for settings in config.jobs(command, arguments):
             importlib.import_module(f"ebm.cli.{command}").run(settings)
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(logging.NOTSET)
