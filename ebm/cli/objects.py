@@ -1,5 +1,6 @@
 """Build what a config names, and never import a name that only a checkpoint gave."""
 
+import copy
 import inspect
 import os
 import sys
@@ -14,6 +15,8 @@ from ebm.errors import EBMError
 
 def find(section: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The callable that a section names, and its arguments. Null ones keep their defaults."""
+    if "_target_" not in section:
+        raise EBMError(f"The config with {', '.join(section)} needs a _target_ to give them to.")
     name = section["_target_"]
     if name is not None and not name.startswith("ebm.") and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # where users keep their own network
@@ -23,11 +26,19 @@ def find(section: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         raise EBMError(
             f"Cannot import {name}: no such module, or no such name in it ({error.__cause__})"
         ) from error
-    given = {
-        key: value for key, value in section.items() if key != "_target_" and value is not None
-    }
-    nested = {key: build(v) for key, v in given.items() if isinstance(v, dict) and "_target_" in v}
-    return target, given | nested
+    given = {key: value for key, value in section.items() if key != "_target_"}
+    return target, {key: instantiate(value) for key, value in given.items() if value is not None}
+
+
+def instantiate(value: Any) -> Any:
+    """`value`, with every mapping in it that has a `_target_` built, at any depth."""
+    if isinstance(value, list):
+        return [instantiate(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "_target_" in value:
+        return build(value)
+    return {key: instantiate(item) for key, item in value.items()}
 
 
 def build(section: dict[str, Any]) -> Any:
@@ -71,18 +82,34 @@ def share(settings: Settings, key: str) -> float:
 
 def stored_section(stored: dict[str, Any], settings: Settings, name: str) -> dict[str, Any]:
     """A section of a checkpoint's config, under whatever the user has typed for it now."""
-    section = dict(stored[name])
-    typed = [key.split(".")[1] for key in settings.typed if key.startswith(f"{name}.")]
-    _check_own({key: value for key, value in section.items() if key not in typed}, name)
-    return section | {key: settings[name][key] for key in typed}
+    typed = [key for key in settings.typed if key.startswith(f"{name}.")]
+    _check_own(stored[name], name, typed)
+    section: dict[str, Any] = copy.deepcopy(stored[name])
+    for key in typed:
+        *parents, last = key.split(".")[1:]
+        old, new = section, settings[name]
+        for parent in parents:
+            if not isinstance(old.get(parent), dict):
+                old[parent] = {}
+            old, new = old[parent], new[parent]
+        old[last] = new[last]
+    return section
 
 
-def _check_own(section: dict[str, Any], where: str) -> None:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            _check_own(value, f"{where}.{key}")
-        elif key == "_target_" and value not in catalog.TRUSTED:
-            raise EBMError(
-                f"This run used your own code, {value}, and a checkpoint never imports code. "
-                f"If you trust it, name it again: {where}._target_={value}"
-            )
+def _check_own(value: Any, key: str, typed: list[str]) -> None:
+    """Refuse a stored `_target_` that is not the package's, unless what is typed replaces it."""
+    if key in typed:
+        return
+    if isinstance(value, dict):
+        for inner, item in value.items():
+            _check_own(item, f"{key}.{inner}", typed)
+    elif isinstance(value, list) and not key.endswith("._target_"):
+        for item in value:
+            _check_own(item, f"{key}[]", [])
+    elif key.endswith("._target_") and str(value) not in catalog.TRUSTED:
+        whole_list, in_list, _ = key.partition("[]")
+        again = f"{whole_list}=[...]" if in_list else f"{key}={value}"
+        raise EBMError(
+            f"This run used your own code, {value}, and a checkpoint never imports code. "
+            f"If you trust it, name it again: {again}"
+        )
