@@ -244,7 +244,7 @@ def test_mistakes_with_images(squares, tmp_path, monkeypatch):
 
 
 def test_the_cifar_preset_takes_a_step():
-    (chosen,) = config.jobs("train", ["experiment=cifar10"])
+    chosen = config.single("train", ["experiment=cifar10"])
     factory, arguments = objects.find(chosen["model"])
     net = make_network(factory, (3, 32, 32), arguments)
     noise = ebm.losses.NoiseLadder(0.02, 80, focus=1)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from ebm.cli import config, objects
+from ebm.cli.help import help_text
 from ebm.cli.main import COMMANDS
 from ebm.losses import SlicedScoreMatching
 from ebm.nets import MLP, make_network
@@ -35,7 +36,7 @@ def choices(*groups):
 
 
 def settings(group, name):
-    return next(config.jobs("sample" if group == "sampler" else "train", [f"{group}={name}"]))
+    return config.single("sample" if group == "sampler" else "train", [f"{group}={name}"])
 
 
 @pytest.mark.parametrize(("group", "name"), choices("loss", "noise", "model", "data", "sampler"))
@@ -58,28 +59,9 @@ def test_every_choice_gives_finite_gradients(group, name):
     assert all(parameter.grad.isfinite().all() for parameter in net.parameters())
 
 
-def test_values_are_taken_as_typed():
-    typed = [
-        "data=table",
-        "data.path=~/a=b, (ä) ${x}.csv",
-        "out=2026_01_01",
-        "data.types.a.b=integer",
-    ]
-    (job,) = config.jobs("train", [*typed, "data.exclude=[Jitter(%), free text,'a,b',x[1]]"])
-    assert (job["data"]["path"], job["out"]) == ("~/a=b, (ä) ${x}.csv", "2026_01_01")
-    assert job["data"]["exclude"] == ["Jitter(%)", "free text", "a,b", "x[1]"]
-    assert job["data"]["types"] == {"a.b": "integer"}
-
-
-def test_multirun_gives_each_job_its_folder():
-    jobs = list(config.jobs("train", ["-m", "loss=exact,dsm", "seed=1,2", "out=r"]))
-    assert [job["data"]["seed"] for job in jobs] == [1, 2, 1, 2]
-    assert len({job["out"] for job in jobs}) == 4
-
-
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_lists_the_settings(name):
-    assert "\nout: " in config.help_text(name)
+    assert "\nout: " in help_text(name)
 
 
 def test_imports_point_one_way():

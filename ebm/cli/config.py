@@ -1,33 +1,29 @@
-"""Compose a command's settings with Hydra, keeping paths and column names exactly as typed."""
+"""A command's settings, composed by Hydra."""
 
 import re
-import textwrap
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra import compose, initialize_config_dir
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+import yaml
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import OmegaConf
+from hydra.types import RunMode
+from hydra.version import setbase
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ebm.catalog import CONFIGS
+from ebm.cli import primary, unused
+from ebm.cli.arguments import CommandLine, column_name, parse
 from ebm.errors import EBMError
-
-# Hydra's grammar would reject or reinterpret these: "a,b.csv", "Jitter(%)", "2026_01_01".
-TEXT = re.compile(
-    r"out|resume|checkpoint|input|mask|data\.(\w*path|root|group|separator|decimal|sheet)"
-)
-LISTS = re.compile(r"data\.(exclude|missing)")
-BY_COLUMN = re.compile(r"(given|sigma|data\.types)\.(.+)")
-LIST_ITEM = re.compile(
-    r"""\s*("[^"]*"|'[^']*'|(?:[^,(\[]|\([^)]*\)|\[[^\]]*\]|[(\[])+)\s*(?:,|$)"""
-)
-# These take the arguments of a class that the configs cannot list.
-OPEN = ("model.", "loss.", "noise.", "sampler.", "trainer.")
 
 
 @dataclass(frozen=True)
@@ -44,106 +40,132 @@ class Settings:
         return self.values[key]
 
 
-def help_text(command: str) -> str:
-    """The command's config, comments and all, with each group's choices and its default."""
-    head, _, body = _text(command).rpartition("\n\n")
-    parts = [body]
-    for name, package, default in re.findall(r"- (?!_self_)(\w+)(?:@(\w+))?(?:: (\w+))?", head):
-        if default:
-            choices = "|".join(sorted(path.stem for path in (CONFIGS / name).glob("*.yaml")))
-            parts.append(f"{name}={choices} (default {default})")
-            name, package = f"{name}/{default}", name
-        if default != "null":
-            parts[-1] += "\n" + _settings_text(name, package)
-        if default == "auto":
-            for path in sorted((CONFIGS / package).glob("*.yaml")):
-                if path.stem != "auto" and (
-                    text := _settings_text(f"{package}/{path.stem}", package)
-                ):
-                    parts.append(f"With {package}={path.stem}:\n{text}")
-    if command == "train":
-        table = _text("data/table").split("table\n")[-1] + _text("_format")
-        parts += [
-            f"With data={n}:\n{_settings_text(f'data/{n}', 'data')}" for n in ("images", "mnist")
-        ]
-        parts.append(f"With data=table:\ndata:\n{textwrap.indent(table, '  ')}")
-    return "\n".join(parts)
+@dataclass(frozen=True)
+class Composed:
+    """What a command line comes to. In a sweep, the swept keys still have their defaults."""
+
+    hydra: Hydra
+    name: str  # of the primary config
+    config: DictConfig  # with its `hydra` node
+    typed: list[str]
+    changed: list[str]  # the keys that differ from the command's own config, if Hydra's may
+
+    def settings(self) -> Settings:
+        """Those of a single run."""
+        values = resolved(self.config) | {"out": self.folder("hydra.run.dir")}
+        unused.check_task(values, self.typed, self.config.hydra.job.name)
+        return Settings(values, self.typed)
+
+    def folder(self, key: str) -> str | None:
+        """`out`, or Hydra's `key`, which means the same."""
+        out: str | None = self.config.out
+        if key not in self.changed:
+            return out
+        if out or self.config.get("resume"):
+            raise EBMError(f"Give only one of {key}, out and resume.")
+        return str(OmegaConf.select(self.config, key))
 
 
-def _settings_text(name: str, package: str) -> str:
-    text = re.sub(r"(?m)^_target_: (ebm.*\n|null )", "", _text(name))
-    return f"{package}:\n{textwrap.indent(text, '  ')}" if package and text else text
-
-
-def _text(name: str) -> str:
-    return (CONFIGS / f"{name}.yaml").read_text(encoding="utf-8")
-
-
-def jobs(command: str, arguments: list[str]) -> Iterator[Settings]:
-    """One job, or with -m one for each combination of the comma-separated values."""
-    overrides = [each for each in arguments if each not in ("-m", "--multirun")]
-    if stray := [each for each in overrides if "=" not in each]:
-        raise EBMError(f"Expected key=value, not {stray[0]!r}. Quote a value that holds spaces.")
-    pairs = [(key.lstrip("+"), value) for key, value in (each.split("=", 1) for each in overrides)]
-    keys, literal, for_hydra = [key for key, _ in pairs], {}, []
-    for (key, value), override in zip(pairs, overrides, strict=True):
-        if any(pattern.fullmatch(key) for pattern in (TEXT, LISTS, BY_COLUMN)):
-            literal[key] = value
-        else:
-            for_hydra.append(f"++{key}={value}" if key.startswith(OPEN) else override)
-    if "resume" in literal and any(key.startswith("data.") for key in literal):
-        # Only to give the keys a place: they say where the files are now.
-        for_hydra.append("data=mnist" if "data.root" in literal else "data=table")
+@contextmanager
+def composing(line: CommandLine) -> Iterator[Composed]:
+    """Hydra is set up until the block ends, and its errors become one line each."""
     try:
-        sweep = [for_hydra]
-        if len(overrides) < len(arguments):
-            parsed = OverridesParser.create().parse_overrides(for_hydra)
-            sweep = BasicSweeper.split_arguments(parsed, None)[0]
-        with initialize_config_dir(str(CONFIGS), version_base="1.3"):
-            composed: list[Any] = [
-                OmegaConf.to_container(compose(command, job), resolve=True) for job in sweep
-            ]
-    except (HydraException, OmegaConfBaseException) as error:
+        hydra, name = _start(line), primary.name(line)
+        # Whether swept values are allowed is known only now: a config may set hydra.mode.
+        config = hydra.compose_config(name, line.overrides, RunMode.MULTIRUN)
+        if not line.multirun and config.hydra.mode != RunMode.MULTIRUN:
+            _refuse_sweeps(line)
+        changed = []
+        # Hydra checks plain overrides itself, and a second composition would slow every start.
+        if line.config_dir or line.config_name or unused.may_be_among(line):
+            usual = hydra.compose_config(line.command, [], RunMode.RUN)
+            unused.check(config, usual, line)
+            changed = unused.changed(config, usual)
+        keys = [*line.keys, *map(column_name, changed)] if line.config_name else line.keys
+        typed = [key for key in keys if not key.startswith(("hydra.", "hydra/"))]
+        HydraConfig.instance().set_config(config)  # for ${hydra:...}
+        yield Composed(hydra, name, config, typed, changed)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise EBMError(_explain(error)) from error
-    for number, values in enumerate(composed):
-        for key, value in literal.items():
-            _set(values, key, value)
-        if len(composed) > 1 and values["out"]:
-            out = Path(values["out"])
-            values["out"] = str(
-                out / str(number) if command == "train" else out.with_stem(f"{out.stem}-{number}")
-            )
-        yield Settings(values, keys)
+    finally:
+        HydraConfig.instance().cfg = None
+        GlobalHydra.instance().clear()
+
+
+def _refuse_sweeps(line: CommandLine) -> None:
+    parsed = OverridesParser.create().parse_overrides(line.overrides)
+    for (key, value), override in zip(line.pairs, parsed, strict=True):
+        if override.is_sweep_override():
+            raise EBMError(f"{key}={value} is a sweep; add -m, or write a list as [a,b].")
+
+
+def _start(line: CommandLine) -> Hydra:
+    setbase("1.3")
+    search_path = create_config_search_path(str(CONFIGS))
+    for option, folder in (("--config-dir", line.config_dir), ("--config-path", line.config_path)):
+        if folder is not None:
+            path = Path(folder).expanduser().resolve()
+            if not path.is_dir():
+                raise EBMError(f"{option} needs a folder, and there is none at {folder}.")
+            search_path.prepend(option, f"file://{path}", SearchPathQuery(provider="schema"))
+            primary.check_unshadowed(path)
+    return Hydra.create_main_hydra2(line.command, search_path)
+
+
+def resolved(config: DictConfig) -> dict[str, Any]:
+    """Plain values, without Hydra's own."""
+    values: dict[str, Any] = _plain(config, resolve=True)
+    return values
+
+
+def _plain(config: DictConfig, resolve: bool) -> Any:
+    keys = [str(key) for key in config if key != "hydra"]
+    task = OmegaConf.masked_copy(config, keys)
+    return _with_column_names(OmegaConf.to_container(task, resolve=resolve))
+
+
+def _with_column_names(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {column_name(str(key)): _with_column_names(item) for key, item in value.items()}
+
+
+def single(command: str, arguments: list[str]) -> Settings:
+    """The settings of a command line that is no sweep."""
+    with composing(parse(command, arguments)) as composed:
+        return composed.settings()
+
+
+def show(composed: Composed, line: CommandLine) -> None:
+    """What --cfg prints."""
+    shown = {} if line.cfg == "hydra" else _plain(composed.config, line.resolve)
+    if line.cfg != "job":
+        if line.resolve:
+            raise EBMError("--resolve needs --cfg job, since Hydra's own values come with a job.")
+        node = composed.hydra.get_sanitized_hydra_cfg(composed.config).hydra
+        shown["hydra"] = OmegaConf.to_container(node, enum_to_str=True)
+    if line.package not in (None, "_global_"):
+        for key in str(line.package).split("."):
+            if not isinstance(shown, dict) or key not in shown:
+                raise EBMError(f"There is no setting {line.package!r} here.")
+            shown = shown[key]
+        if isinstance(shown, dict):
+            print(f"# @package {line.package}")
+    text = yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
+    print(text.removesuffix("...\n"), end="")
 
 
 def _explain(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         options = ", ".join(error.options)
         return f"There is no config {error.missing_cfg_file!r}; choose from {options}."
-    first = str(error).strip().splitlines()[0]
+    if isinstance(error, yaml.YAMLError):
+        return f"Cannot read the settings: {' '.join(str(error).split())}"
+    first, _, _ = (str(error) or str(error.__cause__)).strip().partition("\n")
     if unknown := re.match(r"Could not override '([^']*)'", first):
-        return f"There is no setting {unknown[1]!r} here; --help lists the settings."
+        if re.fullmatch(r"data\.(\w*path|exclude|group)", unknown[1]):
+            hint = "Did you forget data=table or data=images?"
+        else:
+            hint = "--help lists the settings."
+        return f"There is no setting {unknown[1]!r} here. {hint}"
     return f"Cannot read the settings: {first}"
-
-
-def _unquoted(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
-
-
-def _set(values: dict[str, Any], key: str, text: str) -> None:
-    by_column = BY_COLUMN.fullmatch(key)
-    *sections, last = (by_column[1] if by_column else key).split(".")
-    for section in sections:
-        values = values.get(section, {})
-    if last not in values:
-        hint = " Did you forget data=table or data=images?" if "_target_" in values else ""
-        raise EBMError(f"There is no setting {key!r} here.{hint}")
-    if by_column:
-        if not isinstance(values[last] or {}, dict):
-            raise EBMError(f"Give either {last}= or {last}.COLUMN=, not both.")
-        values[last] = (values[last] or {}) | {_unquoted(by_column[2]): _unquoted(text)}
-    elif LISTS.fullmatch(key):
-        text = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-        values[last] = [_unquoted(item.strip()) for item in LIST_ITEM.findall(text)]
-    else:
-        values[last] = None if text in ("", "null") else _unquoted(text)

@@ -46,6 +46,11 @@ def claim(out: str | None, held: ExitStack) -> Path:
         folder = hold(Path(out).expanduser(), held)
         check_free(out)
         return folder
+    return hold(new_folder(), held)
+
+
+def new_folder() -> Path:
+    """Under runs/, named for the time, and never one that another process has made."""
     stamp = time.strftime("runs/%Y-%m-%d_%H-%M-%S")
     for attempt in itertools.count(1):
         folder = Path(stamp if attempt == 1 else f"{stamp}_{attempt}")
@@ -54,4 +59,4 @@ def claim(out: str | None, held: ExitStack) -> Path:
             break
         except FileExistsError:
             continue
-    return hold(folder, held)
+    return folder

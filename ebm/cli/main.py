@@ -1,9 +1,9 @@
 """`ebm COMMAND key=value ...`, and the scripts of the same names."""
 
-import importlib
 import sys
 
 from ebm.cli import console
+from ebm.cli.help import help_text
 from ebm.errors import EBMError
 
 COMMANDS = {
@@ -44,11 +44,11 @@ def main(command: str | None = None, arguments: list[str] | None = None) -> None
 def _dispatch(command: str, arguments: list[str]) -> None:
     if command not in COMMANDS:
         raise EBMError(f"Unknown command {command!r}; choose from {', '.join(COMMANDS)}.")
-    from ebm.cli import config
-
     if {"-h", "--help"} & set(arguments):
-        print(f"ebm {command}: {COMMANDS[command]}\n\n{config.help_text(command)}")
+        print(f"ebm {command}: {COMMANDS[command]}\n\n{help_text(command)}")
         return
-    with console.showing("ebm"):
-        for settings in config.jobs(command, arguments):
-            importlib.import_module(f"ebm.cli.{command}").run(settings)
+    # Imported here so that --help never waits for Hydra.
+    from ebm.cli.arguments import parse
+    from ebm.cli.launching import launch
+
+    launch(parse(command, arguments))

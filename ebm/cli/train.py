@@ -12,6 +12,7 @@ from ebm import catalog, checkpoint
 from ebm.cli import folders, objects
 from ebm.cli.config import Settings
 from ebm.cli.opening import is_location, original_splits
+from ebm.cli.primary import LAYOUT
 from ebm.errors import EBMError
 from ebm.files import write_text
 
@@ -23,12 +24,13 @@ log = logging.getLogger(__name__)
 SECTIONS = ("data", "model", "loss", "noise", "optim", "trainer")
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings) -> float:
+    """The best validation score, for a sweeper to choose by. Higher is better."""
     with ExitStack() as held:
-        _run(settings, held)
+        return _run(settings, held)
 
 
-def _run(settings: Settings, held: ExitStack) -> None:
+def _run(settings: Settings, held: ExitStack) -> float:
     stored, folder = None, None
     if settings["resume"]:
         folder, stored, config = _resumed(settings)
@@ -74,6 +76,7 @@ def _run(settings: Settings, held: ExitStack) -> None:
     out = folder or team.share(lambda: folders.claim(config["out"], held))
     _settle(config, module, out)
     _train(module, {"config": config, "fingerprint": fingerprint}, options, every, device)
+    return module.verdict.merit
 
 
 def _resumed(settings: Settings) -> tuple[Path, dict[str, Any] | None, dict[str, Any]]:
@@ -97,9 +100,8 @@ def _resumed(settings: Settings) -> tuple[Path, dict[str, Any] | None, dict[str,
         config = stored["config"]
     sections = {name: objects.stored_section(config, settings, name) for name in SECTIONS}
     if "trainer" in settings.typed:
-        layout = ("strategy", "devices", "num_nodes")
-        kept = {key: value for key, value in sections["trainer"].items() if key not in layout}
-        sections["trainer"] = kept | {k: v for k, v in settings["trainer"].items() if k in layout}
+        kept = {key: value for key, value in sections["trainer"].items() if key not in LAYOUT}
+        sections["trainer"] = kept | {k: v for k, v in settings["trainer"].items() if k in LAYOUT}
     if "compile" in settings.typed:
         config["compile"] = settings["compile"]
     return folder, stored, config | sections
