@@ -77,11 +77,11 @@ def test_values_are_taken_as_typed(text):
     assert settings["data"]["types"] == {"a.b": "integer"}
 
 
-def test_a_setting_that_nothing_would_read_is_refused():
+def test_a_setting_that_nothing_would_read_is_refused(trained):
     parallel = "# @package _global_\ndefaults: [{override /hydra/launcher: joblib}]"
     write("conf/experiment/parallel.yaml", parallel)
     write("conf/experiment/typo.yaml", "# @package _global_\nsede: 1")
-    write("conf/experiment/open.yaml", "# @package _global_\nseed: ???")
+    write("conf/experiment/open.yaml", "# @package _global_\nloss:\n  weight: ???")
     write("conf/loss/broken.yaml", "a: [")
     write("same/loss/ssm.yaml", "projections: 2")
     for arguments, cause in [
@@ -89,7 +89,7 @@ def test_a_setting_that_nothing_would_read_is_refused():
         ("train -cd conf experiment=parallel", "launcher applies only to a sweep"),
         ("train -cd conf experiment=typo", "'sede'"),
         ("train -m +sede=1,2", "'sede'"),
-        ("train -cd conf experiment=open", "Add seed="),
+        ("train -cd conf experiment=open", "Add loss.weight="),
         ("train -cd conf loss=broken", "broken.yaml"),
         ("train -cd same", "built-in"),
         ("train -cd absent", "absent"),
