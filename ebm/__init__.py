@@ -13,6 +13,8 @@ _NAMES = {
     "ImageModel": "images",
     "DensityEstimator": "estimators",
     "OutlierDetector": "estimators",
+    "Energy": "energy",
+    "EnergyModule": "training.module",
     "EBMError": "errors",
 }
 _MODULES = ("baselines", "losses", "nets", "normalizer", "samplers", "training")

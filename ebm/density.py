@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ebm.energy import Energy
 from ebm.errors import EBMError
 from ebm.inference import gaps, modes
 from ebm.inference.conditional import sample_given
@@ -16,6 +17,7 @@ from ebm.inference.denoise import denoise, noise_scales
 from ebm.inference.impute import Imputed, impute
 from ebm.inference.latent import Latent
 from ebm.inference.outliers import OutlierRule
+from ebm.inference.priors import TablePrior
 from ebm.nets.anchored import Anchored
 from ebm.normalizer import LogZ, explored_log_z
 from ebm.samplers.strategies import Ladder
@@ -77,6 +79,16 @@ class Density(TableModel):
         if x.isnan().all():
             return latent.transform.inverse(sampler.draw(latent.target, n, generator))
         return sample_given(latent, x, n, sampler, generator)
+
+    def as_energy(self) -> Energy:
+        """−log p as a differentiable `Energy` over the numeric columns, in their own units.
+
+        It is normalised if log Z has converged. Other columns are summed out.
+        """
+        axes, log_z = self.schema.axes, self.log_z
+        fixed = torch.full((len(axes),), math.nan, dtype=torch.float64)
+        prior = TablePrior(self.schema, self.latent, log_z.value if log_z.converged else 0.0, fixed)
+        return Energy(prior, self.latent.level.shape or [len(axes)], [c.name for c in axes])
 
     def calibrate(self, ordinary: Tensor, untouched: Tensor) -> None:
         self.outliers = OutlierRule.fit(self.latent, self.schema, ordinary, untouched)

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ebm.energy import Energy
 from ebm.errors import EBMError
 from ebm.inference.conformal import calibrated
+from ebm.inference.priors import ImagePrior
 from ebm.inference.restoration import inpainted, unclipped
 from ebm.inference.strangers import StrangerRule, responses
 from ebm.normalizer.flow import STEPS, flow_log_density
@@ -87,6 +89,11 @@ class ImageModel:
         return self._shown(
             self._each(lambda like: flow.descend(self.net, like, self.ends, generator), blanks)
         )
+
+    def as_energy(self) -> Energy:
+        """The unnormalised energy at the lowest noise level, over pixels from 0 to 1."""
+        prior = ImagePrior(self.net, self.mean, self.scale, self.ends)
+        return Energy(prior, self.shape).to(next(self.net.parameters()).device)
 
     def noise_levels(self, sigma: Any, count: int) -> Tensor:
         """`sigma` in the network's units, for each of `count` images."""

@@ -135,6 +135,18 @@ class Schema:
         x = [c.encode(v, p) for c, v, p in zip(self.axes, cells.T, position.T, strict=True)]
         return torch.stack(x, 1).masked_fill(self.unseen(values)[:, self.modelled], math.nan)
 
+    def along_axes(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """Differentiable coordinates of the modelled columns alone, and each cell's stretch."""
+        pairs = list(zip(self.axes, cells.T, strict=True))
+        x = torch.stack([column.encode(each, 0.0) for column, each in pairs], 1)
+        return x, torch.stack([column.log_stretch(each) for column, each in pairs], 1)
+
+    def from_axes(self, x: Tensor) -> Tensor:
+        """The inverse of `along_axes`, which does not round."""
+        return torch.stack(
+            [c.decode(each, False) for c, each in zip(self.axes, x.T, strict=True)], 1
+        )
+
     def log_stretch(self, values: Tensor) -> Tensor:
         pairs = zip(self.columns, values.T, strict=True)
         return torch.stack([column.log_stretch(cells) for column, cells in pairs]).sum(0)
