@@ -34,6 +34,7 @@ class BinaryDensity(TableModel):
     training_rows: int
     normalizer: LogZ | None = None
     outliers: Conformal | None = None
+    kind = "binary"
 
     @property
     def setting(self) -> str:

@@ -40,6 +40,7 @@ class Density(TableModel):
     training_rows: int
     normalizer: LogZ | None = None
     outliers: OutlierRule | None = None
+    kind = "real"
 
     @property
     def setting(self) -> str:

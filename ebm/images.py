@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ebm.derivatives import EnergyFunction
 from ebm.energy import Energy
 from ebm.errors import EBMError
 from ebm.inference.conformal import calibrated
@@ -17,6 +18,7 @@ from ebm.inference.priors import ImagePrior
 from ebm.inference.restoration import inpainted, unclipped
 from ebm.inference.strangers import StrangerRule, responses
 from ebm.normalizer.flow import STEPS, flow_log_density
+from ebm.operations import Bound
 from ebm.samplers.flow import Flow, denoised
 from ebm.tensors import as_rows, generator_for, in_chunks, normal_like, sample_count
 
@@ -37,6 +39,14 @@ class ImageModel:
     scale: float
     ends: tuple[float, float]  # of the noise ladder
     outliers: StrangerRule | None = None
+    context: Tensor | None = None  # the one row that a conditional network is read at
+    kind = "images"
+
+    @property
+    def _energy(self) -> EnergyFunction:
+        if self.context is None:
+            return self.net
+        return Bound(self.net, context=self.context.to(next(self.net.parameters()).device))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -87,12 +97,12 @@ class ImageModel:
             raise EBMError("Images are sampled by sampler=flow, or ebm.samplers.Flow().")
         blanks = self.mean.expand(sample_count(n), *self.shape)
         return self._shown(
-            self._each(lambda like: flow.descend(self.net, like, self.ends, generator), blanks)
+            self._each(lambda like: flow.descend(self._energy, like, self.ends, generator), blanks)
         )
 
     def as_energy(self) -> Energy:
         """The unnormalised energy at the lowest noise level, over pixels from 0 to 1."""
-        prior = ImagePrior(self.net, self.mean, self.scale, self.ends)
+        prior = ImagePrior(self.net, self.mean, self.scale, self.ends, self.context)
         return Energy(prior, self.shape).to(next(self.net.parameters()).device)
 
     def noise_levels(self, sigma: Any, count: int) -> Tensor:
@@ -120,9 +130,11 @@ class ImageModel:
         def work(y: Tensor, sigmas: Tensor, side: Tensor) -> Tensor:
             # Below the ladder, the lowest level's score stands in for the true one.
             level = sigmas.clamp(min=self.ends[0])
-            clean, cut = denoised(self.net, y, level), side.flatten(1).any(1).bool()
+            clean, cut = denoised(self._energy, y, level), side.flatten(1).any(1).bool()
             if cut.any():
-                clean[cut] = unclipped(self.net, y[cut], level[cut], side[cut], generator_for(0))
+                clean[cut] = unclipped(
+                    self._energy, y[cut], level[cut], side[cut], generator_for(0)
+                )
             return y.lerp(clean, (sigmas / level).square().view(-1, 1, 1, 1))
 
         return self._shown(self._each(work, x, sigmas, sides))
@@ -130,7 +142,7 @@ class ImageModel:
     def impute(self, x: Any, seed: int = 0) -> np.ndarray:
         """`x` with a plausible filling of its NaN pixels. The others come back untouched."""
         x = self.pixels(x, gaps=True)
-        filled = self._each(lambda y: inpainted(self.net, y, self.ends, generator_for(seed)), x)
+        filled = self._each(lambda y: inpainted(self._energy, y, self.ends, generator_for(seed)), x)
         return np.where(x.isnan(), self._shown(filled), x)
 
     def log_prob(self, x: Any, steps: int = STEPS) -> np.ndarray:
@@ -145,12 +157,12 @@ class ImageModel:
                     [normal_like(self.mean, streams[i]).sign() for i in rows.tolist()]
                 )
 
-            return flow_log_density(self.net, y, self.ends, probe, steps)
+            return flow_log_density(self._energy, y, self.ends, probe, steps)
 
         return self._each(work, self.pixels(x)).numpy() - self.mean.numel() * math.log(self.scale)
 
     def _responses(self, x: Any) -> Tensor:
-        return self._each(lambda y: responses(self.net, y), self.pixels(x))
+        return self._each(lambda y: responses(self._energy, y), self.pixels(x))
 
     def calibrate(self, ordinary: Any, untouched: Any) -> None:
         self.outliers = StrangerRule.fit(self._responses(ordinary), self._responses(untouched))

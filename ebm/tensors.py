@@ -58,15 +58,21 @@ def generator_for(
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Borrow torch's global stream, which initialisers, dropout and compiled code draw from.
 
     The caller's own stream is put back afterwards. Threads take turns, so each keeps its seed.
     """
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    gpus = [device] if device is not None and device.type == "cuda" else []
     with _GLOBAL_STREAM, torch.random.fork_rng(gpus):
-        torch.default_generator.manual_seed(int(seed))
+        reseed(seed, device)
         yield
+
+
+def reseed(seed: int, device: torch.device | None = None) -> None:
+    torch.default_generator.manual_seed(int(seed))
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(int(seed))
 
 
 def is_count(value: object, least: int = 1) -> bool:

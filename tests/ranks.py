@@ -19,5 +19,5 @@ if __name__ == "__main__":
         transform = "whiten" if "real" in loss.suits else "auto"
         module = build(splits, Plan(loss=loss(), transform=transform, max_steps=12), team=team)
         fit.run(module, **OPTIONS)
-        found[name] = [p.detach() for p in module.parameters()], module.terms["score"].item()
+        found[name] = [p.detach() for p in module.parameters()], module.last_terms["score"].item()
     torch.save(found, f"{sys.argv[1]}/{team.rank}.pt")

@@ -23,8 +23,8 @@ from ebm.data import streaming
 from ebm.data.tables import table
 from ebm.data.toys import toy
 from ebm.training import fit
-from ebm.training.module import EnergyModule
 from ebm.training.plan import Plan, build
+from ebm.training.run import RunModule
 
 TRAIN = [sys.executable, Path(__file__).parents[1] / "scripts/train.py"]
 SMALL = ("data=two_gaussians", "data.rows=200", "model.width=16", "model.depth=2")
@@ -39,12 +39,12 @@ def assert_same_weights(first, second):
 
 
 def signal_at(patch, when, number):
-    def step(self, step, take=EnergyModule.step):
+    def step(self, step, take=RunModule.step):
         if step == when:
             os.kill(os.getpid(), number)
         take(self, step)
 
-    patch.setattr(EnergyModule, "step", step)
+    patch.setattr(RunModule, "step", step)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_bad_batch_costs_one_step(caplog):
 
 def test_divergence_rolls_back_and_in_the_end_stops():
     def explode(module):
-        module.trained[0].data.fill_(math.inf)
+        next(module.net.parameters()).data.fill_(math.inf)
 
     module = spoilt_at({60}, explode)
     assert module.rollbacks == 1 and module.best_step > 75

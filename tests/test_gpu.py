@@ -43,4 +43,4 @@ def test_a_step_never_waits_for_the_device(name):
 
     module.step = step
     fit.run(module, accelerator="gpu")
-    assert module.steps_done == 20 and module.terms["score"].is_cuda
+    assert module.steps_done == 20 and module.last_terms["score"].is_cuda

@@ -101,10 +101,10 @@ def test_an_update_never_reads_a_value_back_from_its_device(name, monkeypatch):
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda kind: False)  # it rejects "meta"
     loss = None if name == "images" else catalog.named("loss", name)()
     module = build(splits_of(torch.rand(100, 3)) if loss else digits(), Plan(loss=loss)).to("meta")
-    optimizer = Optimizer(module.net, module.loss, 0.1, module.team)
+    optimizer = Optimizer(module.net, module.loss, 0.1, 0.1)
     rows = module.problem.feed(optimizer.gradient, 0, module.team).draw(0, 16)
     optimizer.differentiate(sum(module.noise.terms(module.loss, module.net, rows).values()))
-    optimizer.step(0.1)
+    optimizer.update()
     assert rows.is_meta and optimizer.norm.is_meta
 
 

@@ -6,3 +6,5 @@ accelerator: auto
 devices: 1
 precision: null # 32-true; for images bf16-mixed, if the processor has it
 enable_progress_bar: true
+callbacks: null # Lightning's, each by its _target_; they can monitor train/loss and val/loss
+logger: null # likewise, beside the run's own TensorBoard events

@@ -19,14 +19,16 @@ MOST_COMPONENTS, MOST_COVARIANCE_VALUES = 48, 2**23
 def rough_fit(
     x: Tensor,
     held: Tensor,
-    kinds: Sequence[str],
+    kinds: Sequence[str | Transform],
     seed: int | None,
     weights: Tensor | None = None,
     held_weights: Tensor | None = None,
 ) -> tuple[Transform, Mixture]:
     """The kind of transform behind which a mixture fits `held` best, and that mixture."""
-    transforms = [Transform.fit(x, kind) for kind in kinds]
-    if "warp" in kinds:  # a fine transform that found no relief is the warp again
+    transforms = [Transform.fit(x, kind) if isinstance(kind, str) else kind for kind in kinds]
+    if any(
+        each.kind == "warp" for each in transforms
+    ):  # a fine transform that found no relief is the warp again
         transforms = [each for each in transforms if each.kind != "fine" or each.relief]
     held_weights = torch.ones_like(held[:, 0]) if held_weights is None else held_weights
     # Full covariances cost d² a row, so in many dimensions they see fewer rows.

@@ -17,7 +17,7 @@ from ebm.errors import EBMError
 from ebm.files import write_text
 
 if TYPE_CHECKING:
-    from ebm.training.module import EnergyModule
+    from ebm.training.run import RunModule
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,7 @@ def _run(settings: Settings, held: ExitStack) -> float:
     options = {key: value for key, value in config["trainer"].items() if value is not None}
     own = {key: options.pop(key, None) for key in ("max_steps", "val_check_interval", "precision")}
     every = options.pop("log_every_n_steps", 50)
+    extras = {key: options.pop(key) for key in ("callbacks", "logger") if options.get(key)}
     trainer = fit.make_trainer(log_every_n_steps=every, **options)
     team, device = fit.join_team(trainer), trainer.strategy.root_device
     if not team.leads:
@@ -75,8 +76,26 @@ def _run(settings: Settings, held: ExitStack) -> float:
         module.restore(stored["progress"])
     out = folder or team.share(lambda: folders.claim(config["out"], held))
     _settle(config, module, out)
+    options |= _lightning_extras(extras, module, out)
     _train(module, {"config": config, "fingerprint": fingerprint}, options, every, device)
     return module.verdict.merit
+
+
+def _lightning_extras(extras: dict[str, Any], module: "RunModule", folder: Path) -> dict[str, Any]:
+    """The user's callbacks and loggers. Unless told otherwise, they write in the run's folder."""
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.loggers import CSVLogger
+
+    built: dict[str, Any] = {}
+    for key, value in extras.items():
+        made = CSVLogger(folder) if value is True else objects.instantiate(value)
+        made = list(made.values()) if isinstance(made, dict) else made
+        built[key] = made if isinstance(made, list) else [made]
+    for callback in built.get("callbacks", []):
+        module.is_watched, module.stride = True, 1
+        if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+            callback.dirpath = str(folder / "checkpoints")
+    return built
 
 
 def _resumed(settings: Settings) -> tuple[Path, dict[str, Any] | None, dict[str, Any]]:
@@ -107,7 +126,7 @@ def _resumed(settings: Settings) -> tuple[Path, dict[str, Any] | None, dict[str,
     return folder, stored, config | sections
 
 
-def _settle(config: dict[str, Any], module: "EnergyModule", folder: Path) -> None:
+def _settle(config: dict[str, Any], module: "RunModule", folder: Path) -> None:
     """Fill in what was chosen, so that evaluate and resume repeat it, from anywhere."""
     schedule = module.schedule
     for key, value in config["data"].items():
@@ -137,7 +156,7 @@ def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _train(
-    module: "EnergyModule", record: dict[str, Any], options: dict[str, Any], every: int, device: Any
+    module: "RunModule", record: dict[str, Any], options: dict[str, Any], every: int, device: Any
 ) -> None:
     from ebm.evaluation.studies import study_of
     from ebm.training import fit
@@ -147,9 +166,11 @@ def _train(
     folder, seed = Path(config["out"]), config["seed"]
     checkpoints = Checkpoints(folder, record)
 
+    theirs = options.pop("callbacks", [])
+
     def train(*callbacks: Any) -> None:
         try:
-            fit.run(module, [checkpoints, *callbacks], **options)
+            fit.run(module, [checkpoints, *callbacks, *theirs], **options)
         except KeyboardInterrupt as stop:
             raise EBMError(
                 f"Stopped at step {module.steps_done}. Continue with resume={folder}"

@@ -25,6 +25,11 @@ class Rows:
     x: Tensor  # coordinates: dequantised, with gaps filled
     weights: Tensor
 
+    @classmethod
+    def exact(cls, x: Tensor) -> "Rows":
+        """Continuous rows, which are their own coordinates."""
+        return cls(x, x, x.new_ones(len(x)))
+
     def __len__(self) -> int:
         return len(self.x)
 

@@ -63,5 +63,5 @@ def toy(name: str, rows: int = 10_000, seed: int = 0) -> Splits:
         raise EBMError(f"data.rows must be at least 10, not {rows}.")
     truth, generator = TOYS[name](), generator_for(seed, "data")
     draws = [truth.sample(n, generator) for n in (rows, rows // 2, TEST_ROWS)]
-    train, val, test = (Rows(x, x, torch.ones_like(x[:, 0])) for x in draws)
+    train, val, test = map(Rows.exact, draws)
     return Splits(Schema.continuous(["x", "y"][: truth.dim]), train, val, test, truth)

@@ -8,8 +8,9 @@ scored by its Mahalanobis distance from ordinary images. Too plain then counts l
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ebm.derivatives import EnergyFunction
 from ebm.inference.conformal import Conformal, without_strangers
 from ebm.samplers.flow import denoised
 from ebm.tensors import generator_for, normal_like
@@ -18,7 +19,7 @@ SIGMAS = (0.05, 0.15, 0.5, 1.5)
 SHRINKAGE, MOST_FEATURES = 0.02, 600
 
 
-def responses(net: nn.Module, y: Tensor) -> Tensor:
+def responses(net: EnergyFunction, y: Tensor) -> Tensor:
     """At each level, log errors of denoising the image as it is and under fixed noise.
 
     A network with `features` adds those, at a low level.

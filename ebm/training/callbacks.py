@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import lightning
+from lightning.pytorch.loggers import Logger
 from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from ebm import checkpoint
 from ebm.evaluation.results import Study
-from ebm.training.module import EnergyModule
+from ebm.training.run import RunModule
 
 PICTURES_A_RUN = 4
 
@@ -25,10 +26,10 @@ class Checkpoints(lightning.Callback):
     def __init__(self, folder: Path, record: dict[str, Any]) -> None:
         self.folder, self.record, self.saved = folder, record, (0, 0)
 
-    def save_best(self, module: EnergyModule, model: checkpoint.Model) -> None:
+    def save_best(self, module: RunModule, model: checkpoint.Model) -> None:
         checkpoint.save(self.folder / checkpoint.BEST, model, history=module.history, **self.record)
 
-    def save(self, module: EnergyModule) -> None:
+    def save(self, module: RunModule) -> None:
         more = self.record | {"history": module.history, "progress": module.progress()}
 
         def write() -> None:
@@ -58,6 +59,7 @@ class Board(lightning.Callback):
         purged = start + 1 if start else None
         self.writer = SummaryWriter(str(folder), flush_secs=5, purge_step=purged)
         self.study, self.every = study, every
+        self.loggers: list[Logger] = []  # the user's own
         self.pictured = self.timed = start
         self.clock = time.perf_counter()
         if study.baselines:
@@ -67,6 +69,8 @@ class Board(lightning.Callback):
     def scalars(self, values: dict[str, Any], step: int) -> None:
         for tag, value in values.items():
             self.writer.add_scalar(tag, value, step)
+        for logger in self.loggers:
+            logger.log_metrics(values, step)
 
     def pictures(self, drawn: dict[str, Figure], step: int, group: str = "") -> None:
         for title, figure in drawn.items():
@@ -75,16 +79,20 @@ class Board(lightning.Callback):
             )
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self.clock = time.perf_counter()
+        self.clock, self.loggers = time.perf_counter(), trainer.loggers
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        self.loggers = []
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        module: EnergyModule = pl_module
+        module: RunModule = pl_module
         step = module.steps_done
         if (self.every and step % self.every == 0) or module.validation_due:
-            terms = {f"loss/{name}": term.item() for name, term in module.terms.items()}
+            terms = {f"loss/{name}": term.item() for name, term in module.last_terms.items()}
             rows = (step - self.timed) * module.schedule.batch_size * module.team.size
             training = {
                 "loss/total": sum(terms.values()),
+                "train/loss": sum(terms.values()),
                 "train/gradient_norm": module.optimizer.norm.item(),
                 "train/learning_rate": module.rate,
                 "train/rows_per_second": rows / (time.perf_counter() - self.clock),
@@ -94,11 +102,12 @@ class Board(lightning.Callback):
                 self._validated(module)
             self.timed, self.clock = step, time.perf_counter()
 
-    def _validated(self, module: EnergyModule) -> None:
+    def _validated(self, module: RunModule) -> None:
         assert module.latest is not None
         step, steps, measure = module.steps_done, module.schedule.steps, module.problem.measure
         scores = {"ebm": module.latest.value} | self.study.baselines
         self.scalars({f"validation/{measure}/{name}": v for name, v in scores.items()}, step)
+        self.scalars({"val/loss": -module.latest.value}, step)
         if module.latest.sigma:
             self.scalars({"validation/sigma": module.latest.sigma}, step)
         if module.finished or step - self.pictured >= max(steps / PICTURES_A_RUN, 200):

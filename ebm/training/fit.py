@@ -10,6 +10,7 @@ from typing import Any
 import lightning
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import Checkpoint
 
 from ebm.errors import EBMError
 from ebm.nets import MLP
@@ -17,8 +18,9 @@ from ebm.nets.anchored import Anchored
 from ebm.tensors import seeded
 from ebm.training.acceleration import Path
 from ebm.training.environment import restoring_signals, without_lightning_chatter
-from ebm.training.module import EnergyModule
 from ebm.training.progress import ProgressBar
+from ebm.training.recipe import reading_sigmas
+from ebm.training.run import RunModule
 from ebm.training.tables import RealProblem
 from ebm.training.team import StopRequests, Team, layout
 from ebm.training.validation import FINAL_DRAWS
@@ -26,23 +28,40 @@ from ebm.training.validation import FINAL_DRAWS
 log = logging.getLogger(__name__)
 
 CLEAR_LEAD, COLLAPSE = 0.05, 5.0
+REFUSED = {
+    **dict.fromkeys(
+        (
+            "max_epochs",
+            "min_epochs",
+            "min_steps",
+            "limit_train_batches",
+            "fast_dev_run",
+            "overfit_batches",
+        ),
+        "a run's length is set by trainer.max_steps",
+    ),
+    **dict.fromkeys(
+        ("check_val_every_n_epoch", "limit_val_batches", "num_sanity_val_steps"),
+        "validation is set by trainer.val_check_interval",
+    ),
+    **dict.fromkeys(("enable_checkpointing", "default_root_dir"), "a run is saved in out="),
+}
 
 
 def make_trainer(
-    callbacks: Sequence[lightning.Callback] = (), enable_progress_bar: bool = False, **options: Any
+    callbacks: Sequence[lightning.Callback] = (),
+    enable_progress_bar: bool = False,
+    root: str | None = None,
+    **options: Any,
 ) -> lightning.Trainer:
-    """Logging, checkpoints and the progress bar are this package's own callbacks."""
-    fixed = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    for name in options.keys() & {
-        *fixed,
-        "max_epochs",
-        "min_epochs",
-        "min_steps",
-        "limit_train_batches",
-    }:
-        raise EBMError(f"trainer.{name} cannot be set. A run's length is set by trainer.max_steps.")
-    options = {"enable_model_summary": False} | layout(options) | fixed | {"max_epochs": 1}
-    callbacks = [StopRequests(), *callbacks, *[ProgressBar()] * enable_progress_bar]
+    """The run folder's checkpoints and events, and the progress bar, come from our callbacks."""
+    for name in sorted(options.keys() & REFUSED.keys()):
+        raise EBMError(f"trainer.{name} cannot be set: {REFUSED[name]}.")
+    saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
+    options = {"enable_model_summary": False, "logger": False} | layout(options)
+    options |= {"enable_checkpointing": saves, "enable_progress_bar": False, "max_epochs": -1}
+    options["default_root_dir"] = root
+    callbacks = [StopRequests(), *callbacks, *([ProgressBar()] if enable_progress_bar else [])]
     with without_lightning_chatter():
         try:
             trainer = lightning.Trainer(callbacks=callbacks, **options)
@@ -63,7 +82,7 @@ def join_team(trainer: lightning.Trainer) -> Team:
     return Team(trainer.global_rank, trainer.world_size)
 
 
-def run(module: EnergyModule, callbacks: Sequence[lightning.Callback] = (), **options: Any) -> None:
+def run(module: RunModule, callbacks: Sequence[lightning.Callback] = (), **options: Any) -> None:
     """Train to the end of the schedule. `options` go to Lightning's Trainer.
 
     SIGTERM and Ctrl-C raise KeyboardInterrupt, once the callbacks have seen a whole step.
@@ -72,13 +91,15 @@ def run(module: EnergyModule, callbacks: Sequence[lightning.Callback] = (), **op
         return
     with (
         seeded(module.schedule.seed),
+        torch.random.fork_rng(
+            range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+        ),
         tempfile.TemporaryDirectory() as private,  # under SLURM, Lightning resumes what it finds
         restoring_signals(),
         without_lightning_chatter(),
         torch.enable_grad(),
     ):
-        options["default_root_dir"] = private
-        trainer = make_trainer(callbacks, **options)
+        trainer = make_trainer(callbacks, root=private, **options)
         try:
             trainer.fit(module)
         except MisconfigurationException as error:
@@ -93,7 +114,7 @@ def run(module: EnergyModule, callbacks: Sequence[lightning.Callback] = (), **op
         raise KeyboardInterrupt
 
 
-def _or_anchored(module: EnergyModule) -> EnergyModule:
+def _or_anchored(module: RunModule) -> RunModule:
     """If the data really are a few Gaussians, no network learnt from scratch will match a mixture.
 
     Where validation says so, train a second that starts from the guide, and keep the better.
@@ -111,12 +132,12 @@ def _or_anchored(module: EnergyModule) -> EnergyModule:
     anchored.anchor(guide.weights, guide.means, guide.covariances)
     steps = math.ceil(module.schedule.steps / 8)
     short = replace(module.schedule, steps=steps, steps_between_validations=math.ceil(steps / 4))
-    second = EnergyModule(problem, anchored, module.loss, module.noise, short, Path(), Team())
+    second = RunModule(problem, anchored, module.loss, module.noise, short, Path(), Team())
     run(second, accelerator="cpu")
     return max(module, second, key=lambda each: each.verdict.merit)
 
 
-def finish(module: EnergyModule, anchor: bool = False, device: Any = "cpu") -> Any:
+def finish(module: RunModule, anchor: bool = False, device: Any = "cpu") -> Any:
     """The model of the best weights. Only an image model is left on `device`."""
     assert module.latest is not None
     if not math.isfinite(module.verdict.merit):
@@ -134,7 +155,11 @@ def finish(module: EnergyModule, anchor: bool = False, device: Any = "cpu") -> A
     module = _or_anchored(module) if anchor else module
     net = module.averaged.to(device if module.problem.splits.kind == "images" else "cpu")
     net.load_state_dict(module.best_weights)
-    problem, sigma, sigmas = module.problem, module.verdict.sigma, module.reading_sigmas()
+    problem, sigma, sigmas = (
+        module.problem,
+        module.verdict.sigma,
+        reading_sigmas(module.noise, module.loss),
+    )
     if isinstance(problem, RealProblem) and len(sigmas) > 1:
         sigma = problem.judge(sigmas, module.schedule.seed, FINAL_DRAWS)(net, sigma).sigma
     problem.calibrate(model := problem.model(net, sigma, module.ladder))

@@ -15,7 +15,7 @@ from ebm.samplers.flow import denoised
 from ebm.tensors import generator_for, normal_like
 from ebm.training.feeds import Feed, Pixels
 from ebm.training.problem import Judge, Verdict
-from ebm.training.recipe import Recipe
+from ebm.training.recipe import Recipe, image_ladder
 from ebm.training.team import Team
 
 SURVEYED_VALUES, JUDGED_IMAGES, MOST_ORDINARY, MOST_CALIBRATING = 2**25, 1024, 3000, 1999
@@ -50,9 +50,7 @@ class ImageProblem:
         return loss
 
     def ladder(self, noise: NoiseLadder) -> NoiseLadder:
-        # No direction of the data is wider than √d, so the top level drowns them all.
-        top = 1.5 * math.sqrt(math.prod(self.splits.shape))
-        return noise.filled(sigma_min=0.02, sigma_max=top, knee=0.0, level_weight=0.0, focus=1.0)
+        return noise.filled(**image_ladder(math.prod(self.splits.shape)))
 
     def feed(self, like: Tensor, seed: int, team: Team) -> Feed:
         return Pixels(self.splits, self.geometry[0].to(like), self.geometry[1])

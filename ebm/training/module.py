@@ -1,246 +1,201 @@
-"""The one LightningModule, for every kind of data, network, loss and noise."""
+"""An energy as an ordinary LightningModule, for your own DataLoader and Trainer."""
 
 import copy
-import itertools
-import logging
 import math
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import lightning
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from ebm.checkpoint import Model, plain
+from ebm import catalog
+from ebm.arguments import wanted
+from ebm.checkpoint import Model, decoded, plain
 from ebm.errors import EBMError
-from ebm.losses.noise import FixedNoise, Noise, NoiseLadder
+from ebm.losses.noise import Noise
 from ebm.losses.objective import Objective
-from ebm.training.acceleration import MIXED, Path, Replayed
-from ebm.training.optimizer import Optimizer
-from ebm.training.problem import Judge, Problem, Verdict
-from ebm.training.team import Team
+from ebm.nets import Conv
+from ebm.nets.inspection import check_network
+from ebm.tensors import seeded
+from ebm.training.batches import first_rows, rows_and_context
+from ebm.training.optimizer import LARGEST_GRADIENT, Optimizer, rate_factor
+from ebm.training.units import Units
 
-log = logging.getLogger(__name__)
-
-WARM_UP_STEPS, DECAY_SHARE = 100, 0.7
 AVERAGED_SHARE = 0.05  # the average covers about this share of the steps so far
 STEPS_BETWEEN_AVERAGES = 4
-PATIENCE, CLEAR_DECLINE = 0.25, 0.1  # a share of the schedule; nats or decibels
-MOST_ROLLBACKS, SLOWING = 3, 0.3
-# The ladder is read at one of these multiples of its lowest σ: more blur regularises a small table.
-READING_LEVELS = (0.5, 1.0, 1.6, 2.5, 4.0, 6.3, 10.0, 16.0, 25.0, 40.0)
-PROGRESS = ("steps_done", "latest", "best", "best_step", "best_weights", "history", "rollbacks")
-
-
-@dataclass(frozen=True)
-class Schedule:
-    steps: int
-    batch_size: int
-    lr: float
-    weight_decay: float
-    steps_between_validations: int
-    seed: int
-
-    def rate(self, step: int) -> float:
-        warming = (step + 1) / min(WARM_UP_STEPS, self.steps / 10 + 1)
-        return self.lr * min(1.0, warming) * min(1.0, (1 - step / self.steps) / DECAY_SHARE)
 
 
 class EnergyModule(lightning.LightningModule):
-    """A "batch" is a short range of steps; rows and noise come from the seed, step and rank.
+    """Train `net`, from rows (B, *shape) to energies (B,), on batches x, (x,) or (x, context).
 
-    That spreads Lightning's cost a batch, needs no DataLoader, and lets a run resume exactly.
+    The network is given `sigma` and `context` if its `forward` names them. The module logs
+    `train/loss` and `val/loss`, and keeps a running average of the weights for `to_model`.
+
+    Args:
+        net: Trained in place. A built-in network sees standardised rows; yours sees them as given.
+        loss: A name as on the command line, or an object from `ebm.losses`. "auto" is "dsm" for
+            `ebm.nets.Conv`, and otherwise "ssm".
+        noise: Likewise. "auto" is a ladder if the network takes `sigma`, and otherwise one small
+            σ. Whatever is omitted follows from the first few thousand rows.
+        lr, weight_decay: Of the default optimiser: AdamW on gradients clipped to norm 1.
+        optimizer: A function from the parameters to an optimiser of your own.
+        scheduler: A function from the optimiser to a scheduler, stepped after every update. By
+            default the rate warms up, and falls to zero by the Trainer's last step.
+        seed: Of the noise, which also depends on the step and the rank. By default, torch's own.
     """
 
     def __init__(
         self,
-        problem: Problem,
         net: nn.Module,
-        loss: Objective,
-        noise: Noise,
-        schedule: Schedule,
-        path: Path,
-        team: Team,
+        loss: str | Objective = "auto",
+        noise: str | Noise = "auto",
+        lr: float = 4e-3,
+        weight_decay: float = 0.0,
+        optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer] | None = None,
+        scheduler: Callable[[torch.optim.Optimizer], LRScheduler] | None = None,
+        seed: int | None = None,
     ) -> None:
         super().__init__()
-        self.automatic_optimization = False
-        self.problem, self.noise, self.schedule = problem, noise, schedule
-        self.path, self.team, self.stride = path, team, 10
+        names = {k: v for k, v in (("loss", loss), ("noise", noise)) if isinstance(v, str)}
+        self.save_hyperparameters(names | {"lr": float(lr), "weight_decay": float(weight_decay)})
+        if loss == "auto":
+            loss = "dsm" if isinstance(net, Conv) else "ssm"
         self.net, self.averaged = net.train(), copy.deepcopy(net).eval().requires_grad_(False)
-        self.loss = loss
-        self.steps_done = self.best_step = self.rollbacks = 0
-        self.asked_to_stop = self.stopping = False
-        self.latest: Verdict | None = None
-        self.best: Verdict | None = None
-        self.best_weights: dict[str, Tensor] = {}
-        self.history: list[tuple[int, float]] = []
-        self.terms: dict[str, Tensor] = {}
-        self._optimizer_state: dict[str, Any] | None = None
+        self.loss: Objective = catalog.named("loss", loss)() if isinstance(loss, str) else loss
+        self._asked_noise: Noise | None = None
+        if noise != "auto":
+            self._asked_noise = catalog.named("noise", noise)() if isinstance(noise, str) else noise
+        self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        self.seed = torch.initial_seed() if seed is None else int(seed)
+        self.units: Units | None = None
+        self.averaged_step = 0
+        # Each rank keeps its own Markov chains.
+        self._ddp_params_and_buffers_to_ignore = [n for n, _ in self.loss.named_buffers("loss")]
+
+    def train(self, mode: bool = True) -> "EnergyModule":
+        super().train(mode)
+        self.averaged.eval()
+        return self
+
+    def terms(self, rows: Tensor, context: Tensor | None = None) -> dict[str, Tensor]:
+        """The parts of the objective, for rows in the network's own units."""
+        return self.noise.terms(self.loss, self.net, rows, context)
 
     @property
-    def ladder(self) -> NoiseLadder | None:
-        return self.noise if isinstance(self.noise, NoiseLadder) else None
+    def noise(self) -> Noise:
+        assert self.units is not None
+        return self.units.noise
 
-    def reading_sigmas(self) -> list[float]:
-        if self.ladder:
-            low, high = self.ladder.ends
-            return [low * multiple for multiple in READING_LEVELS if low * multiple < high]
-        holder = self.noise if isinstance(self.noise, FixedNoise) else self.loss
-        return [getattr(holder, "sigma", 0.0)]
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        rows, context = self._inputs(batch)
+        with seeded(hash((self.seed, self.global_step, batch_idx, self.global_rank)), self.device):
+            total = torch.stack([*self.terms(rows, context).values()]).sum()
+        if self._trainer is not None:
+            self.log("train/loss", total, prog_bar=True, batch_size=len(rows))
+            if self.trainer.world_size > 1:  # DDP wants a gradient for all, an output bias too
+                total = total + 0 * sum(p.sum() for p in self.parameters() if p.requires_grad)
+        return total
 
-    @cached_property
-    def judge(self) -> Judge:
-        return self.problem.judge(self.reading_sigmas(), self.schedule.seed)
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._evaluate("val/loss", batch, batch_idx)
 
-    def latest_model(self) -> Model:
-        assert self.latest is not None
-        return self.problem.model(self.averaged, self.latest.sigma, self.ladder)
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._evaluate("test/loss", batch, batch_idx)
 
-    def configure_optimizers(self) -> None:
-        """Lightning gets none: a step must not wait for the device, or for its hooks."""
-
-    def train_dataloader(self) -> Any:
-        schedule, start = self.schedule, self.steps_done
-        ends = {*range(0, schedule.steps, self.stride), start, schedule.steps}
-        ends |= {*range(0, schedule.steps, schedule.steps_between_validations)}
-        return iter(list(itertools.pairwise(sorted(end for end in ends if end >= start))))
-
-    def on_fit_start(self) -> None:
-        self.optimizer = Optimizer(self.net, self.loss, self.schedule.weight_decay, self.team)
-        self.optimizer.restore(self._optimizer_state)
-        self.trained: list[Tensor] = list(self.net.parameters())
-        self.averages: list[Tensor] = list(self.averaged.parameters())
-        self.feed = self.problem.feed(self.trained[0].detach(), self.schedule.seed, self.team)
-        terms = partial(self.noise.terms, self.loss, self.net)
-        self._terms = torch.compile(terms, dynamic=False) if self.path.compile else terms
-        self._learn = Replayed(self._differentiate) if self.path.replay else self._differentiate
-        if self.best is None:
-            self.validate()
-
-    def on_train_end(self) -> None:
-        if not self.stopping and self.history[-1][0] < self.steps_done:  # as by trainer.max_time
-            self.validate()
-
-    def transfer_batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
-        return batch
-
-    def training_step(self, steps: tuple[int, int]) -> None:
-        for step in range(*steps):
-            self.step(step)
-            if self.asked_to_stop and self.team.size == 1:
-                break
-        self.stopping = any(self.team.gather(self.asked_to_stop))
-        if self.validation_due:
-            self.validate()
-        self.trainer.should_stop |= self.stopping or self.finished
+    def _evaluate(self, name: str, batch: Any, batch_idx: int) -> None:
+        """With the averaged weights, and the same noise every time, so that epochs compare."""
+        if self.units is None and self.trainer.sanity_checking:
+            return
+        rows, context = self._inputs(batch)
+        loss = copy.deepcopy(self.loss) if self.loss.samples else self.loss
+        with seeded(hash((batch_idx, self.global_rank)), self.device):
+            terms = self.noise.terms(loss, self._best_net, rows, context)
+        self.log(name, sum(terms.values()), prog_bar=True, sync_dist=True, batch_size=len(rows))
 
     @property
-    def rate(self) -> float:
-        return self.schedule.rate(self.steps_done) * SLOWING**self.rollbacks
+    def _best_net(self) -> nn.Module:
+        return self.averaged if self.averaged_step else self.net
 
-    def _differentiate(self, rows: Tensor) -> dict[str, Tensor]:
-        mixed = self.path.precision == MIXED
-        with torch.autocast(rows.device.type, torch.bfloat16, mixed, cache_enabled=False):
-            terms = self._terms(rows)
-        first, *others = terms.values()
-        self.optimizer.differentiate(sum(others, first))
-        return {name: term.detach() for name, term in terms.items()}
+    def _inputs(self, batch: Any) -> tuple[Tensor, Tensor | None]:
+        x, context = rows_and_context(batch, wanted(self.net).context)
+        if self.units is None:
+            self._prepare(x, context)
+        assert self.units is not None
+        return self.units(x).to(next(self.net.parameters())), context
 
-    def step(self, step: int) -> None:
-        seed, device = hash((self.schedule.seed, step, self.team.rank)), self.device.type
-        torch.default_generator.manual_seed(seed)
-        if device != "cpu":
-            torch.get_device_module(device).manual_seed(seed)
-        rows = self.feed.draw(step, self.schedule.batch_size)
-        self.terms = self._learn(rows)
-        self.optimizer.step(self.rate)
-        self.steps_done = step + 1
-        if self.steps_done % STEPS_BETWEEN_AVERAGES == 0 or self.validation_due:
-            self._average()
+    def _prepare(self, x: Tensor, context: Tensor | None) -> None:
+        trainer, like = self._trainer, next(self.net.parameters())
+        rows = first_rows(trainer and trainer.train_dataloader, x)
+        units = Units.fit(rows, self.net, self.loss, self._asked_noise, len(x))
+        probe, context = units(x[:8]).to(like), None if context is None else context[:8]
+        with torch.inference_mode(False):
+            check_network(self.net, probe.clone(), self.loss.needs_curvature, context)
+        self._adopt(trainer.strategy.broadcast(units) if trainer else units)
 
-    @property
-    def verdict(self) -> Verdict:
-        """On the best weights so far."""
-        assert self.best is not None
-        return self.best
+    def _adopt(self, units: Units) -> None:
+        self.units = units
+        if units.proposal is not None:
+            self.loss.prepare(units.proposal, units.batch_size)
+            self.loss.to(self.device)
 
-    @property
-    def finished(self) -> bool:
-        """At the end of the schedule, or well past the best step and clearly overfitting."""
-        if self.latest is None or self.steps_done >= self.schedule.steps:
-            return self.latest is not None
-        waited = self.history[-1][0] - self.best_step >= PATIENCE * self.schedule.steps
-        # Before any gain there is nothing to overfit: the first steps may well lead downhill.
-        return (
-            waited and self.best_step > 0 and self.latest.merit < self.verdict.merit - CLEAR_DECLINE
-        )
+    def get_extra_state(self) -> dict[str, Any]:
+        units = self.units and plain(vars(self.units))
+        return {"units": units, "seed": self.seed, "averaged_step": self.averaged_step}
 
-    @property
-    def validation_due(self) -> bool:
-        done, schedule = self.steps_done, self.schedule
-        return done % schedule.steps_between_validations == 0 or done == schedule.steps
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.seed, self.averaged_step = state["seed"], state["averaged_step"]
+        if state["units"]:
+            self._adopt(Units(**decoded(state["units"])))
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        early = self.global_step * AVERAGED_SHARE < STEPS_BETWEEN_AVERAGES
+        due = early or self.global_step % STEPS_BETWEEN_AVERAGES == 0
+        if due and self.global_step != self.averaged_step:
+            self.average(self.global_step)
 
     @torch.no_grad()
-    def _average(self) -> None:
-        share = min(1.0, STEPS_BETWEEN_AVERAGES / (AVERAGED_SHARE * self.steps_done))
-        torch._foreach_lerp_(self.averages, self.trained, share)
+    def average(self, step: int) -> None:
+        share = min(1.0, STEPS_BETWEEN_AVERAGES / (AVERAGED_SHARE * step))
+        torch._foreach_lerp_([*self.averaged.parameters()], [*self.net.parameters()], share)
         for average, buffer in zip(self.averaged.buffers(), self.net.buffers(), strict=True):
             average.copy_(buffer)
+        self.averaged_step = step
 
-    def validate(self) -> None:
-        taken = self.steps_done - (self.history[-1][0] if self.history else 0)
-        skipped = int(self.optimizer.skipped)
-        self.optimizer.skipped.zero_()
-        if 2 * skipped > taken:
-            return self._roll_back(f"{skipped} of {taken} gradients were NaN or infinite")
-        if not all(parameter.isfinite().all() for parameter in self.optimizer.parameters):
-            return self._roll_back("the weights were NaN or infinite")
-        if skipped:
-            log.warning("Skipped %d step(s) whose gradient was NaN or infinite.", skipped)
-        near = self.latest.sigma if self.latest else 0.0
-        verdict = self.team.share(lambda: self.judge(self.averaged, near))
-        if self.best is not None and not math.isfinite(verdict.merit):
-            return self._roll_back("the validation score was NaN or infinite")
-        self.latest = verdict
-        self.history.append((self.steps_done, verdict.value))
-        if self.best is None or verdict.merit > self.best.merit:
-            self.best, self.best_step = verdict, self.steps_done
-            self.best_weights = plain(dict(self.averaged.state_dict()))
+    def configure_optimizers(self) -> Any:
+        optimizer: torch.optim.Optimizer
+        if self._make_optimizer:
+            optimizer = self._make_optimizer([*self.net.parameters(), *self.loss.parameters()])
+        else:
+            clipped = self._trainer and self.trainer.gradient_clip_val is not None
+            rate, decay = self.hparams["lr"], self.hparams["weight_decay"]
+            largest = math.inf if clipped else LARGEST_GRADIENT
+            optimizer = Optimizer(self.net, self.loss, rate, decay, largest)
+        if self._make_scheduler:
+            scheduler = self._make_scheduler(optimizer)
+        elif self._make_optimizer or self._trainer is None:
+            return optimizer
+        else:
+            steps = self.trainer.estimated_stepping_batches
+            steps = steps if steps > 0 else math.inf
+            scheduler = LambdaLR(optimizer, lambda step: rate_factor(step, steps))
+        when = {"interval": "step"}
+        if isinstance(scheduler, ReduceLROnPlateau):
+            when = {"interval": "epoch", "monitor": "val/loss"}
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **when}}
 
-    def _roll_back(self, cause: str) -> None:
-        self.rollbacks += 1
-        hopeless = self.steps_done == self.schedule.steps and self.best_step == 0
-        if self.rollbacks > MOST_ROLLBACKS or hopeless:
-            raise EBMError(
-                f"Training diverged: {cause} by step {self.steps_done}. "
-                "Try a lower optim.lr, or check the network."
-            )
-        log.warning(
-            "At step %d %s. Going back to the weights of step %d, at a lower rate.",
-            self.steps_done,
-            cause,
-            self.best_step,
-        )
-        for net in (self.net, self.averaged):
-            net.load_state_dict(self.best_weights)
-        self.optimizer.restore(None)
-        self.latest = self.verdict
-        self.history.append((self.steps_done, self.verdict.value))
+    def to_model(self, rows: Any, held_out: Any = None, context: Tensor | None = None) -> Model:
+        """What `ebm.load` returns, from a copy of the averaged weights.
 
-    def progress(self) -> dict[str, Any]:
-        """All that `restore` needs to carry on exactly. Every rank must call it."""
-        state = {
-            "weights": dict(self.state_dict()),
-            "optimizer": self.optimizer.state(),
-            "losses": self.team.gather(plain(dict(self.loss.state_dict()))),  # each has its chains
-        }
-        return state | {name: getattr(self, name) for name in PROGRESS}
-
-    def restore(self, progress: dict[str, Any]) -> None:
-        self.load_state_dict(progress["weights"])
-        self.loss.load_state_dict(progress["losses"][self.team.rank % len(progress["losses"])])
-        self._optimizer_state = progress["optimizer"]
-        for name in PROGRESS:
-            setattr(self, name, progress[name])
-        self.latest, self.best = Verdict(*progress["latest"]), Verdict(*progress["best"])
+        Args:
+            rows: Training rows (n, *shape), which fit the proposal for samples and log Z.
+            held_out: Rows that were not trained on. With them the model also scores outliers.
+            context: For a network that takes one, the single context that the model is for.
+        """
+        if self.units is None:
+            raise EBMError("The module has not been trained yet.")
+        if context is None and wanted(self.net).needs_context:
+            raise EBMError("The network takes a context; give one as context=.")
+        net = copy.deepcopy(self._best_net).cpu().eval().requires_grad_(False)
+        return self.units.model(net, self.loss, rows, held_out, context)

@@ -1,16 +1,22 @@
 """One update from one flat gradient, with nothing that waits for the device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from ebm.training.team import Team
-
+WARM_UP_STEPS, DECAY_SHARE = 100, 0.7
 BETAS, LARGEST_GRADIENT = (0.9, 0.99), 1.0
 # Muon (Jordan et al. 2024), scaled so that its updates are as large as Adam's (Liu et al. 2025).
 NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, MUON_SIZE = (3.4445, -4.775, 2.0315), 5, 0.2
+
+
+def rate_factor(step: int, steps: float) -> float:
+    """A short warm-up, a plateau, and a straight fall to zero at `steps`."""
+    warming = (step + 1) / min(WARM_UP_STEPS, steps / 10 + 1)
+    return min(1.0, warming) * min(1.0, max(0.0, 1 - step / steps) / DECAY_SHARE)
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
@@ -22,14 +28,21 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     return x
 
 
-class Optimizer:
-    """AdamW on clipped gradients, averaged over the team; Muon for a network's `kernels()`.
+class Optimizer(torch.optim.Optimizer):
+    """AdamW on clipped gradients; Muon for a network's `kernels()`.
 
     A gradient that is not finite counts as zero, so one bad batch costs one step. torch's own Muon
     takes only matrices, and works in bfloat16 even where that is emulated.
     """
 
-    def __init__(self, net: nn.Module, loss: nn.Module, weight_decay: float, team: Team) -> None:
+    def __init__(
+        self,
+        net: nn.Module,
+        loss: nn.Module,
+        lr: float,
+        weight_decay: float,
+        largest_gradient: float = LARGEST_GRADIENT,
+    ) -> None:
         named = [*net.named_parameters(), *loss.named_parameters()]
         kernels: list[Tensor] = getattr(net, "kernels", list)()
         # The fused kernel for GPUs refuses an empty tensor, as a shallow MLP's hidden layers are.
@@ -37,7 +50,12 @@ class Optimizer:
         rest = {p: name for p, name in trained.items() if p not in {*kernels}}
         matrices = [p for p, name in rest.items() if p.ndim > 1 and "bias" not in name]
         self.parameters = [*kernels, *matrices, *(p for p in rest if p not in {*matrices})]
-        self.kernels, self.weight_decay, self.team = kernels, weight_decay, team
+        super().__init__(self.parameters, {"lr": lr})
+        self.kernels, self.weight_decay, self.largest_gradient = (
+            kernels,
+            weight_decay,
+            largest_gradient,
+        )
         end = len(kernels) + len(matrices)
         self.groups = [(slice(len(kernels), end), weight_decay), (slice(end, None), 0.0)]
         for parameter in self.parameters:  # the fused kernel needs its tensors laid out alike
@@ -56,13 +74,21 @@ class Optimizer:
         found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         torch._foreach_copy_(self._views[0], found)
 
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """From each parameter's `grad`, as any optimiser does."""
+        loss = closure and closure()
+        found = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+        torch._foreach_copy_(self._views[0], found)
+        self.update()
+        return loss
+
     @torch.no_grad()
-    def step(self, rate: float) -> None:
-        gradients, means, squares = self._views
-        self.team.average(self.gradient)
+    def update(self) -> None:
+        """From the flat `gradient`."""
+        (gradients, means, squares), rate = self._views, self.param_groups[0]["lr"]
         torch.linalg.vector_norm(self.gradient, out=self.norm)
         self.skipped += (self.norm * 0).nan_to_num_(nan=1.0)
-        self.gradient.div_(self.norm.clamp(min=LARGEST_GRADIENT)).nan_to_num_(nan=0.0)
+        self.gradient.div_((self.norm / self.largest_gradient).clamp(min=1)).nan_to_num_(nan=0.0)
         for group, decay in self.groups:
             adamw(
                 self.parameters[group], gradients[group], means[group], squares[group], [],
@@ -75,10 +101,16 @@ class Optimizer:
             kernel.mul_(1 - rate * self.weight_decay)
             kernel.sub_(orthogonalised(ahead).view_as(kernel), alpha=size)
 
-    def state(self) -> dict[str, Any]:
+    def _moments(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in ("mean", "square", "counts", "skipped")}
 
-    def restore(self, state: dict[str, Any] | None) -> None:
-        """Without a state, start afresh."""
-        for name, tensor in self.state().items():
-            tensor.copy_(state[name]) if state else tensor.zero_()
+    def state_dict(self) -> dict[str, Any]:
+        return self._moments() | {"lr": self.param_groups[0]["lr"]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.param_groups[0]["lr"] = state_dict["lr"]
+        for name, tensor in self._moments().items():
+            tensor.copy_(state_dict[name])
+
+    def reset(self) -> None:
+        torch._foreach_zero_([*self._moments().values()])

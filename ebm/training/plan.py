@@ -22,9 +22,9 @@ from ebm.tensors import is_count, seeded
 from ebm.training import fit
 from ebm.training.acceleration import Path, choose_path, has_bfloat16
 from ebm.training.images import ImageProblem
-from ebm.training.module import EnergyModule, Schedule
 from ebm.training.problem import Problem
 from ebm.training.recipe import Optimization
+from ebm.training.run import RunModule, Schedule
 from ebm.training.tables import BinaryProblem, RealProblem
 from ebm.training.team import Team
 
@@ -67,7 +67,7 @@ class Plan:
 
 def build(
     splits: Splits | ImageSplits, plan: Plan, geometry: Any = None, team: Team | None = None
-) -> EnergyModule:
+) -> RunModule:
     """`geometry` is a stored run's, from `checkpoint.geometry_from`."""
     team, (kind, model_name, _, _) = team or Team(), KINDS[splits.kind]
     model = catalog.named("model", model_name) if plan.model is None else plan.model
@@ -103,7 +103,7 @@ def build(
         *(type(net).__name__, type(loss).__name__, size, schedule.steps, schedule.batch_size),
         *(derivatives, path),
     )
-    return EnergyModule(problem, net, loss, noise, schedule, path, team)
+    return RunModule(problem, net, loss, noise, schedule, path, team)
 
 
 def _suitable_loss(loss: Objective | None, kind: str) -> Objective:
@@ -171,7 +171,7 @@ def _best_fixed_noise(
     best, best_merit = FixedNoise(), -math.inf
     for sigma in TRIAL_SIGMAS:
         noise = FixedNoise(round(sigma * spread, 2 - math.floor(math.log10(sigma * spread))))
-        trial = EnergyModule(problem, copy.deepcopy(net), loss, noise, short, Path(), Team())
+        trial = RunModule(problem, copy.deepcopy(net), loss, noise, short, Path(), Team())
         fit.run(trial, accelerator="cpu")
         assert trial.latest is not None
         if best.sigma is not None and trial.latest.merit <= best_merit:

@@ -5,7 +5,7 @@ from typing import Any
 import lightning
 from tqdm.auto import tqdm
 
-from ebm.training.module import EnergyModule
+from ebm.training.run import RunModule
 
 
 class ProgressBar(lightning.Callback):
@@ -22,7 +22,7 @@ class ProgressBar(lightning.Callback):
         )
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        module: EnergyModule = pl_module
+        module: RunModule = pl_module
         if module.latest:
             self.bar.set_postfix_str(f"validation {module.latest.value:.3f}", refresh=False)
         self.bar.update(module.steps_done - self.bar.n)

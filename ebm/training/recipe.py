@@ -7,7 +7,12 @@ import torch
 
 from ebm.baselines.mixture import Mixture
 from ebm.errors import EBMError
+from ebm.losses.noise import FixedNoise, Noise, NoiseLadder
+from ebm.losses.objective import Objective
 from ebm.tensors import is_count
+
+# The ladder is read at one of these multiples of its lowest σ: more blur regularises a small table.
+READING_LEVELS = (0.5, 1.0, 1.6, 2.5, 4.0, 6.3, 10.0, 16.0, 25.0, 40.0)
 
 
 @dataclass(frozen=True)
@@ -60,8 +65,27 @@ def _mlp(width: int, depth: int, members: int) -> dict[str, int]:
     return {"width": width, "depth": depth, "members": members}
 
 
-def noise_floor(guide: Mixture) -> float:
+def noise_floor(guide: Mixture, spread: float = 1.0) -> float:
     """A fraction of the thinnest direction of a typical component, so the blur costs little."""
     thinnest, order = torch.linalg.eigvalsh(guide.covariances)[:, 0].sqrt().sort()
     typical = float(thinnest[torch.searchsorted(guide.weights[order].cumsum(0), 0.5)])
-    return min(max(typical / 4, 0.005), 0.04)
+    return min(max(typical / spread / 4, 0.005), 0.04)
+
+
+def table_ladder(floor: float, spread: float = 1.0) -> dict[str, float]:
+    sizes = {"sigma_min": floor * spread, "sigma_max": 5.0 * spread, "knee": 0.5 * spread}
+    return sizes | {"level_weight": 5.0, "focus": 0.0}
+
+
+def image_ladder(values: int, spread: float = 1.0) -> dict[str, float]:
+    # No direction of the data is wider than √d, so the top level drowns them all.
+    sizes = {"sigma_min": 0.02 * spread, "sigma_max": 1.5 * math.sqrt(values) * spread}
+    return sizes | {"knee": 0.0, "level_weight": 0.0, "focus": 1.0}
+
+
+def reading_sigmas(noise: Noise, loss: Objective) -> list[float]:
+    """The noise levels at which a trained network's density may be read."""
+    if isinstance(noise, NoiseLadder):
+        low, high = noise.ends
+        return [low * multiple for multiple in READING_LEVELS if low * multiple < high]
+    return [getattr(noise if isinstance(noise, FixedNoise) else loss, "sigma", 0.0)]

@@ -24,7 +24,7 @@ from ebm.samplers import MALA, WithPairs
 from ebm.samplers.proposal import Proposal
 from ebm.tensors import generator_for, in_chunks, uniform_like
 from ebm.training.feeds import Feed, Pooled, Resident
-from ebm.training.recipe import Recipe, noise_floor
+from ebm.training.recipe import Recipe, noise_floor, table_ladder
 from ebm.training.team import Team
 from ebm.training.validation import DRAWS, FINAL_DRAWS, Validator
 from ebm.transforms.robust import pooled_quantile
@@ -53,12 +53,15 @@ class _Table:
 
     @property
     def probe(self) -> Tensor:
-        return self.rows[:8]
+        return self._shaped(self.rows[:8])
+
+    def _shaped(self, rows: Tensor) -> Tensor:
+        return rows.view(-1, *self.splits.schema.shape or rows.shape[1:])
 
     def feed(self, like: Tensor, seed: int, team: Team) -> Feed:
         pools = self.splits.pools
         if pools is None:
-            return Resident(self.rows.to(like), self.splits.train.weights)
+            return Resident(self._shaped(self.rows).to(like), self.splits.train.weights)
 
         def load(number: int) -> Tensor:
             generator = generator_for(seed, f"pool {number} of rank {team.rank}")
@@ -83,13 +86,16 @@ class _Table:
 class RealProblem(_Table):
     splits: Splits
     geometry: tuple[Transform, Mixture]  # the mixture roughly fits the transformed rows
+    context: Tensor | None = None  # the one row that a conditional network is read at
 
     @staticmethod
     def survey(splits: Splits, loss: Objective, kind: str, seed: int) -> tuple[Transform, Mixture]:
         """Kind "auto" is the transform behind which a mixture fits validation rows best."""
         rows, weights = (splits.train.x, splits.val.x), (splits.train.weights, splits.val.weights)
         if not isinstance(loss, NonNegativeScoreMatching):
-            return rough_fit(*rows, CANDIDATES if kind == "auto" else (kind,), seed, *weights)
+            # Any other transform treats columns differently, and would break a network's symmetry.
+            usual = ("isotropic",) if splits.schema.shape else CANDIDATES
+            return rough_fit(*rows, usual if kind == "auto" else (kind,), seed, *weights)
         if kind not in ("auto", "none"):
             raise EBMError(f"transform={kind} would move the edge that loss=nonnegative relies on.")
         support = _support(splits, loss, scaled=kind == "auto")
@@ -107,7 +113,7 @@ class RealProblem(_Table):
 
     @cached_property
     def wall(self) -> Wall:
-        return Wall.around(self.rows)
+        return Wall.around(self.rows, isotropic=bool(self.splits.schema.shape))
 
     @property
     def recipe(self) -> Recipe:
@@ -136,11 +142,11 @@ class RealProblem(_Table):
         return loss
 
     def ladder(self, noise: NoiseLadder) -> NoiseLadder:
-        floor = noise_floor(self.guide)
-        return noise.filled(sigma_min=floor, sigma_max=5.0, knee=0.5, level_weight=5.0, focus=0.0)
+        return noise.filled(**table_ladder(noise_floor(self.guide)))
 
     def level(self, net: nn.Module, sigma: float) -> Level:
-        return Level(net, sigma, self.transform.kind != "none", self.wall, self.transform.chart)
+        rescale, shape = self.transform.kind != "none", self.splits.schema.shape
+        return Level(net, sigma, rescale, self.wall, self.transform.chart, shape, self.context)
 
     def judge(self, sigmas: list[float], seed: int, draws: int = DRAWS) -> Validator:
         proposal = Proposal(self.guide)
@@ -207,7 +213,8 @@ class BinaryProblem(_Table):
 
     def level(self, net: nn.Module, sigma: float) -> Level:
         d = self.geometry.dim
-        return Level(net, 0.0, False, Wall(torch.zeros(d), torch.ones(d), math.sqrt(d) + 1))
+        wall = Wall(torch.zeros(d), torch.ones(d), math.sqrt(d) + 1)
+        return Level(net, 0.0, False, wall, shape=self.splits.schema.shape)
 
     def judge(self, sigmas: list[float], seed: int) -> Validator:
         same = Transform.fit(self.splits.train.x, "none")

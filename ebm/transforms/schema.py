@@ -45,10 +45,16 @@ def find_columns(wanted: Sequence[str], present: Sequence[object]) -> list[int]:
 class Schema:
     columns: list[Column]
     named: bool = True  # False for a bare array, whose columns match by position
+    shape: Sequence[int] = ()  # of a row, unless it is flat
 
     @classmethod
     def continuous(cls, names: Sequence[str]) -> "Schema":
         return cls([Column(name, "continuous") for name in names])
+
+    @classmethod
+    def of_shape(cls, shape: Sequence[int]) -> "Schema":
+        columns = [Column(f"column_{j + 1}", "continuous") for j in range(math.prod(shape))]
+        return cls(columns, named=False, shape=list(shape) if len(shape) > 1 else [])
 
     @cached_property
     def names(self) -> list[str]:

@@ -1,0 +1,115 @@
+"""A model as nested dictionaries, each of which names its type, and back."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from ebm.baselines.bernoulli import Bits
+from ebm.baselines.mixture import Mixture
+from ebm.binary import BinaryDensity
+from ebm.density import Density
+from ebm.errors import EBMError
+from ebm.images import ImageModel
+from ebm.inference.conformal import Conformal
+from ebm.inference.latent import Latent
+from ebm.inference.outliers import OutlierRule
+from ebm.inference.strangers import StrangerRule
+from ebm.losses import FixedNoise, NoiseLadder, NoNoise
+from ebm.nets import built_in
+from ebm.nets.level import Level, Wall
+from ebm.normalizer import LogZ
+from ebm.tensors import seeded
+from ebm.transforms.columns import Column
+from ebm.transforms.relief import Relief
+from ebm.transforms.schema import Schema
+from ebm.transforms.support import Chart, Support
+from ebm.transforms.transform import Transform
+from ebm.transforms.warp import Warp
+
+Model = Density | BinaryDensity | ImageModel
+TAG = "__type__"
+# All that a file can make us build. The names, and the classes' field names, are the format.
+TYPES: dict[str, type] = {
+    "table": Density,
+    "binary_table": BinaryDensity,
+    "images": ImageModel,
+    "schema": Schema,
+    "column": Column,
+    "latent": Latent,
+    "network_energy": Level,
+    "wall": Wall,
+    "transform": Transform,
+    "warp": Warp,
+    "relief": Relief,
+    "support": Support,
+    "chart": Chart,
+    "gaussian_mixture": Mixture,
+    "bit_mixture": Bits,
+    "log_z": LogZ,
+    "conformal": Conformal,
+    "table_outliers": OutlierRule,
+    "image_outliers": StrangerRule,
+    "no_noise": NoNoise,
+    "fixed_noise": FixedNoise,
+    "noise_ladder": NoiseLadder,
+}
+_NAMES = {kind: name for name, kind in TYPES.items()}
+
+
+def plain(value: Any) -> Any:
+    """With tensors copied, since a view would bring its whole storage."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, nn.Module):
+        kind = type(value)
+        name = next((name for name, known in built_in().items() if kind is known), None)
+        return {
+            TAG: "network",
+            "built_in": name,
+            "class": f"{kind.__module__}.{kind.__qualname__}",
+            "arguments": plain(value.arguments) if name else None,
+            "weights": plain(dict(value.state_dict())),
+        }
+    if type(value) in _NAMES:
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {TAG: _NAMES[type(value)]} | plain(fields)
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return value
+
+
+def decoded(value: Any, net: nn.Module | None = None) -> Any:
+    """The inverse of `plain`. The energy's weights go into `net`, if that is given."""
+    if isinstance(value, list):
+        return [decoded(each, net) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get(TAG) == "network":
+        return _network(value, net)
+    fields = {key: decoded(each, net) for key, each in value.items() if key != TAG}
+    return TYPES[value[TAG]](**fields) if TAG in value else fields
+
+
+def _network(stored: dict[str, Any], net: nn.Module | None) -> nn.Module:
+    if net is None:
+        if stored["built_in"] not in built_in():
+            raise EBMError(
+                f"This checkpoint was trained with your own network, {stored['class']}, and a "
+                "checkpoint never imports code. Name it again: ebm.load(path, net=YourNet(...)), "
+                f"or model._target_={stored['class']} on the command line."
+            )
+        with seeded(0):  # loading must not move the caller's random stream
+            net = built_in()[stored["built_in"]](**stored["arguments"]).requires_grad_(False)
+    try:
+        net.load_state_dict(stored["weights"])
+    except RuntimeError as error:
+        raise EBMError(
+            f"The weights of {stored['class']} do not fit this network: {error}"
+        ) from error
+    return net.eval()

@@ -1,0 +1,70 @@
+"""The reader of format 1, whose dictionaries did not name their types."""
+
+from typing import Any
+
+from ebm.checkpoint.encoding import TAG, decoded, plain
+
+Stored = dict[str, Any]
+
+
+def upgraded(contents: Stored) -> Stored:
+    """The same checkpoint in the current format."""
+    read = {"real": _real, "binary": _binary, "images": _images}[contents["kind"]]
+    kept = {key: value for key, value in contents.items() if key != "density"}
+    if "progress" in kept:
+        progress = kept["progress"]
+        kept["progress"] = progress | {"optimizer": progress["optimizer"] | {"lr": 0.0}}
+    # Its rows were split by other rules, which evaluating and resuming must repeat.
+    return kept | {"model": read(contents["density"]), "split_rules": 1}
+
+
+def _typed(name: str, fields: Stored | None, **parts: object) -> Stored | None:
+    return fields and {TAG: name} | fields | parts
+
+
+def _schema(stored: Stored) -> Stored | None:
+    return _typed("schema", stored, columns=[_typed("column", each) for each in stored["columns"]])
+
+
+def _network_energy(stored: Stored, chart: Stored | None = None) -> Stored | None:
+    net, wall = _typed("network", stored["net"]), _typed("wall", stored["wall"])
+    return _typed("network_energy", stored, net=net, wall=wall, chart=chart)
+
+
+def _real(stored: Stored) -> Stored | None:
+    latent = stored["latent"]
+    stages = {
+        name: _typed(name, latent["transform"][name]) for name in ("warp", "relief", "support")
+    }
+    transform = _typed("transform", latent["transform"], **stages)
+    return _typed(
+        "table",
+        stored,
+        schema=_schema(stored["schema"]),
+        latent=_typed(
+            "latent",
+            latent,
+            transform=transform,
+            level=_network_energy(latent["level"], plain(decoded(transform).chart)),
+            guide=_typed("gaussian_mixture", latent["guide"]),
+        ),
+        normalizer=_typed("log_z", stored["normalizer"]),
+        outliers=_typed("table_outliers", stored["outliers"]),
+    )
+
+
+def _binary(stored: Stored) -> Stored | None:
+    return _typed(
+        "binary_table",
+        stored,
+        schema=_schema(stored["schema"]),
+        level=_network_energy(stored["level"]),
+        guide=_typed("bit_mixture", stored["guide"]),
+        normalizer=_typed("log_z", stored["normalizer"]),
+        outliers=_typed("conformal", stored["outliers"]),
+    )
+
+
+def _images(stored: Stored) -> Stored | None:
+    outliers = _typed("image_outliers", stored["outliers"])
+    return _typed("images", stored, net=_typed("network", stored["net"]), outliers=outliers)
