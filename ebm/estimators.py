@@ -1,6 +1,7 @@
 """The scikit-learn face. It trains by the same code and defaults as the command line."""
 
 import math
+import numbers
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,12 +13,16 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from ebm import catalog
-from ebm.data.interpreting import Speller, conform, interpret
+from ebm.data.format import Format
+from ebm.data.interpreting import Interpreted, conform, interpret
 from ebm.data.preparing import split_frame
-from ebm.data.reading import Format
+from ebm.data.spelling import Speller
 from ebm.data.splits import calibration_rows
 from ebm.errors import EBMError
+from ebm.frames import as_frame, in_native_types, is_foreign_table
 from ebm.training.recipe import Optimization
+from ebm.transforms.conversion import needs_frame, positions
+from ebm.transforms.labels import check_distinct
 
 CALIBRATION_SHARE, MOST_CALIBRATION_ROWS = 0.15, 1999
 # Ranking rows needs a rougher density than likelihood does.
@@ -33,7 +38,13 @@ def _chosen(group: str, value: Any) -> Any:
     return catalog.named(group, value) if group == "model" else catalog.named(group, value)()
 
 
+def _plain(value: Any) -> Any:
+    """A parameter search hands over NumPy's scalars, which a checkpoint cannot hold."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
 class _Energy(BaseEstimator):
+    # For detectors that were pickled before they took these.
     noise: Any = "auto"
     transform_kind = "auto"
     optimization: Optimization | None = None
@@ -60,10 +71,19 @@ class _Energy(BaseEstimator):
         return tags
 
     def _checked(self, X: Any, reset: bool) -> Any:
-        """A float array; or a DataFrame with named columns, which may hold categories."""
-        if isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns):
-            return validate_data(self, X, skip_check_array=True) if reset else X
-        if not reset and any(column.is_text for column in self.density_.schema.columns):
+        """A float array; or a DataFrame, which may hold categories."""
+        if is_foreign_table(X):
+            X = in_native_types(as_frame(X))
+        if isinstance(X, pd.DataFrame):
+            if reset:
+                check_distinct(X.columns)
+                # scikit-learn takes names that are all strings, or none.
+                named = all(isinstance(name, str) for name in X.columns)
+                validate_data(
+                    self, X if named else np.empty((0, X.shape[1])), skip_check_array=True
+                )
+            return X
+        if not reset and needs_frame(self.density_.schema):
             return X
         X = X.detach().cpu() if isinstance(X, torch.Tensor) else X
         return validate_data(self, X, reset=reset, dtype=np.float64, ensure_all_finite="allow-nan")
@@ -72,7 +92,11 @@ class _Energy(BaseEstimator):
         check_is_fitted(self)
         X, schema = self._checked(X, reset=False), self.density_.schema
         if isinstance(X, pd.DataFrame) and schema.named:
-            X = X.reset_index(drop=True).rename(columns=str)
+            X = (
+                X.iloc[:, positions(schema, X)]
+                .set_axis(schema.names, axis=1)
+                .reset_index(drop=True)
+            )
             return conform(X, schema, Speller(X, Format()))
         return X
 
@@ -83,13 +107,13 @@ class _Energy(BaseEstimator):
         )
 
         X = self._checked(X, reset=True)
-        left_out: dict[str, str] = {}
         if isinstance(X, pd.DataFrame):
-            frame, left_out = interpret(X.reset_index(drop=True), Format(), {})
+            read = interpret(X.reset_index(drop=True), Format(), {})
         else:
-            frame = pd.DataFrame(X, columns=[f"column_{j + 1}" for j in range(X.shape[1])])
+            names = [f"column_{j + 1}" for j in range(X.shape[1])]
+            read = Interpreted(pd.DataFrame(X, columns=names), {}, {}, [])
         weights = _check_sample_weight(
-            sample_weight, frame, dtype=np.float64, ensure_non_negative=True
+            sample_weight, read.frame, dtype=np.float64, ensure_non_negative=True
         )
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
@@ -101,18 +125,24 @@ class _Energy(BaseEstimator):
             else 0
         )
         splits = split_frame(
-            frame, seed, weights=torch.tensor(weights), test_rows=min(held, MOST_CALIBRATION_ROWS)
+            read.frame,
+            seed,
+            weights=torch.tensor(weights),
+            test_rows=min(held, MOST_CALIBRATION_ROWS),
+            types=read.types,
         )
         if splits.left_out and not isinstance(X, pd.DataFrame):
             raise EBMError(f"These columns hold no values: {', '.join(splits.left_out)}.")
         parts = {
             group: _chosen(group, getattr(self, group)) for group in ("model", "loss", "noise")
         }
+        optimization = self.optimization or Optimization()
+        settings = {name: _plain(value) for name, value in vars(optimization).items()}
         chosen = plan.Plan(
             transform=self.transform_kind,
-            optimization=self.optimization or Optimization(),
+            optimization=replace(optimization, **settings),
             seed=seed,
-            max_steps=self.max_steps,
+            max_steps=_plain(self.max_steps),
             most_default_steps=most_steps,
             device=fit.make_trainer(accelerator=self.accelerator).strategy.root_device.type,
             **parts,
@@ -121,8 +151,9 @@ class _Energy(BaseEstimator):
         fit.run(module, accelerator=self.accelerator, enable_progress_bar=self.verbose)
         self.density_, self.left_out_ = (
             fit.finish(module, anchor=self.max_steps is None),
-            left_out | splits.left_out,
+            read.left_out | splits.left_out,
         )
+        self.notes_ = read.notes
         self.density_.schema = replace(splits.schema, named=isinstance(X, pd.DataFrame))
 
 
@@ -141,6 +172,7 @@ class DensityEstimator(DensityMixin, _Energy):
     ----------
     density_ : the fitted `ebm.Density`, which also imputes, denoises and clusters
     left_out_ : the DataFrame columns that were not modelled, each with the reason
+    notes_ : a line for each set of spellings that was taken for one category
     """
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -181,19 +213,30 @@ class OutlierDetector(OutlierMixin, _Energy):
         accelerator: str = "auto",
         verbose: bool = False,
         random_state: Any = None,
+        noise: Any = "auto",
+        transform_kind: str = "auto",
+        optimization: Optimization | None = None,
     ) -> None:
-        self.false_alarm_rate, self.model, self.loss = false_alarm_rate, model, loss
-        self.max_steps, self.accelerator = max_steps, accelerator
-        self.verbose, self.random_state = verbose, random_state
+        super().__init__(
+            model=model,
+            loss=loss,
+            noise=noise,
+            transform_kind=transform_kind,
+            max_steps=max_steps,
+            optimization=optimization,
+            accelerator=accelerator,
+            verbose=verbose,
+            random_state=random_state,
+        )
+        self.false_alarm_rate = false_alarm_rate
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """`X` should hold ordinary rows, or mostly so."""
-        if not 0 < self.false_alarm_rate < 1:
-            raise EBMError(
-                f"false_alarm_rate must lie between 0 and 1, not {self.false_alarm_rate}."
-            )
+        rate = self.false_alarm_rate
+        if not isinstance(rate, numbers.Real) or not 0 < rate < 1:
+            raise EBMError(f"false_alarm_rate must be a number between 0 and 1, not {rate!r}.")
         self._fit(X, None, CALIBRATION_SHARE, MOST_DETECTOR_STEPS)
-        self.offset_ = -self.density_.outlier_rule.threshold(self.false_alarm_rate)
+        self.offset_: float = -self.density_.outlier_rule.threshold(float(rate))
         return self
 
     def score_samples(self, X: Any) -> np.ndarray:

@@ -1,10 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-from openpyxl import load_workbook
+from openpyxl import Workbook, load_workbook
 
+from ebm.data.format import Format
 from ebm.data.interpreting import interpret
-from ebm.data.reading import Format, read_table
+from ebm.data.reading import read_chunks, read_table
 from ebm.data.writing import write_table
 from ebm.errors import EBMError
 
@@ -142,3 +143,45 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 def test_no_row_is_lost(tmp_path, text, shape):
     (path := tmp_path / "t.csv").write_text(text)
     assert read_table(path, Format()).shape == shape
+
+
+def test_compressed_text_and_parquet_folders(tmp_path):
+    frame = pd.DataFrame(EXPECTED)
+    for suffix in ("gz", "bz2", "xz", "zip"):
+        frame.to_csv(path := tmp_path / f"t.csv.{suffix}", index=False)
+        assert_expected(read(path))
+    frame.assign(blob=b"\xff").to_parquet(tmp_path / "parts", partition_cols=["kind"])
+    (tmp_path / "parts" / "_SUCCESS").touch()
+    assert_expected(read(tmp_path / "parts").iloc[[0, 2, 1, 3]])
+
+
+def test_an_error_cell_is_a_gap_and_a_formula_without_a_value_is_refused(tmp_path):
+    book = Workbook()
+    for row in (["a", "b"], [1.5, 2.5], [2.5, "#REF!"], [3.5, 1.125]):
+        book.active.append(row)
+    book.save(path := tmp_path / "t.xlsx")
+    np.testing.assert_equal(read(path)["b"].tolist(), [2.5, np.nan, 1.125])
+    book.active["A3"] = "=A2+1"
+    book.save(path)
+    with pytest.raises(EBMError, match="A3 holds a formula"):
+        read(path)
+
+
+@pytest.mark.parametrize("row", ["5,6,7", "5,oops", '5,"6', "a note"])
+def test_an_error_gives_its_line(tmp_path, row):
+    with pytest.raises(EBMError, match=r"line 8\b"):
+        read_text(tmp_path, f"Title\n\na,b\n1,2\n\n3,4\n7,8\n{row}\n8,9\n" + "1,2\n" * 300)
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+def test_a_multiple_choice_column_sets_no_decimal_mark(tmp_path, separator):
+    rows = pd.DataFrame({"picks": ["1", "1,2", "3,2", "2"] * 6, "density": "2.512"})
+    frame = read_text(tmp_path, rows.to_csv(sep=separator, index=False))
+    assert (set(frame["density"]), set(frame["picks"])) == ({2.512}, set(rows["picks"]))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "xlsx", "npy"])
+def test_chunks_are_bounded_in_cells(tmp_path, monkeypatch, suffix):
+    write_table(path := tmp_path / f"t.{suffix}", [pd.DataFrame(np.eye(10)).add_prefix("c")])
+    monkeypatch.setattr("ebm.data.format.CHUNK_CELLS", 45)
+    assert [len(chunk) for chunk in read_chunks(path, Format())] == [4, 4, 2]

@@ -6,7 +6,7 @@ from ebm.cli.config import Settings
 from ebm.cli.objects import share
 from ebm.cli.opening import open_checkpoint
 from ebm.cli.rowwise import Chunk, stream
-from ebm.transforms.schema import labels_of
+from ebm.transforms.conversion import labels_of
 
 
 def run(settings: Settings) -> None:
@@ -20,10 +20,12 @@ def run(settings: Settings) -> None:
         values = chunk.schema.values(chunk.rows)
         imputed, empty = opened.model.impute_values(values, coverage), values.isnan()
         chunk.put(imputed.values, empty)
+        ends = {}
         for j, column in enumerate(chunk.schema.columns):
             if not column.is_text:
                 for side, end in (("lower", imputed.lower), ("upper", imputed.upper)):
                     cells = np.where(empty[:, j], labels_of(column, end[:, j]), np.nan)
-                    chunk.add({f"{column.name}_{side}": cells})
+                    ends[f"{column.name}_{side}"] = cells
+        chunk.add(ends)
 
     stream(settings, opened, "imputed", work)

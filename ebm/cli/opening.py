@@ -49,13 +49,18 @@ def original_splits(stored: dict[str, Any], data: dict[str, Any]) -> Any:
 
 def output_path(settings: Settings, stored: dict[str, Any], default: Path) -> Path:
     """Where to write; never over the input or the training data, nor pictures among them."""
+    from ebm.data import parquet  # brings pandas, which is slow to import
+
     out = Path(settings["out"] or default).expanduser()
     data = stored.get("config", {}).get("data", {})
     given = [settings.values.get(key) for key in ("input", "mask")]
     for source in filter(None, given + [v for key, v in data.items() if key.endswith("path")]):
         source = Path(source).expanduser().resolve()
-        among = out.resolve().is_relative_to(source) and out.suffix.lower() in ("", ".png")
-        if among or out.resolve() == source:
+        # Only what would be read back as part of the folder is kept out of it.
+        read_back = parquet.SUFFIXES if parquet.parts(source) else ("", ".png")
+        among = out.resolve().is_relative_to(source) and out.suffix.lower() in read_back
+        same = out.exists() and source.exists() and out.samefile(source)
+        if among or same or out.resolve() == source:
             raise EBMError(
                 f"out={out} would overwrite the input or the training data, or be mixed in with "
                 "them; choose another."

@@ -1,19 +1,22 @@
 """What score, impute and denoise share: stream a file through a model, keeping every row."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from pandas.api.types import is_string_dtype
 from torch import Tensor
 
 from ebm.cli.config import Settings
 from ebm.cli.opening import Opened, output_path
-from ebm.data.interpreting import Speller, conform, match
-from ebm.data.reading import Format, read_chunks
+from ebm.data.format import Format
+from ebm.data.interpreting import conform, match
+from ebm.data.reading import arrow_schema, read_chunks
+from ebm.data.retyping import for_output
+from ebm.data.spelling import Speller
 from ebm.data.writing import write_table
 from ebm.errors import EBMError
 from ebm.transforms.schema import Schema
@@ -21,7 +24,7 @@ from ebm.transforms.schema import Schema
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Chunk:
     cells: pd.DataFrame  # as in the file; the result is built on this
     rows: pd.DataFrame  # the model's columns, as numbers and labels
@@ -31,21 +34,21 @@ class Chunk:
         """Write `values` into the file's own columns, at the cells `where`."""
         names = match(self.cells, self.schema)
         modelled = self.cells[names].set_axis(self.schema.names, axis=1)
-        self.cells[names] = self.schema.written_into(modelled, values, where).set_axis(
-            names, axis=1
-        )
+        written = self.schema.written_into(modelled, values, where)
+        for j in where.any(0).nonzero()[:, 0].tolist():
+            self.cells[names[j]] = written.iloc[:, j]
 
     def add(self, columns: dict[str, Any]) -> None:
         if taken := [name for name in columns if name in self.cells]:
             raise EBMError(f"The input already has a column {taken[0]!r}; rename or remove it.")
-        for name, column in columns.items():
-            self.cells[name] = column
+        self.cells = pd.concat([self.cells, pd.DataFrame(columns, self.cells.index)], axis=1)
 
 
 def stream(settings: Settings, opened: Opened, suffix: str, work: Callable[[Chunk], None]) -> None:
-    source = Path(settings.required("input", "FILE"))
-    _, stored, density = opened
-    out = output_path(settings, stored, source.with_name(f"{source.stem}-{suffix}.csv"))
+    source = Path(settings.required("input", "FILE")).expanduser().absolute()
+    stored, schema = opened.stored, opened.model.schema
+    stem = re.sub(r"(?i)\.(csv|tsv|txt)$", "", source.stem)  # of a compressed file
+    out = output_path(settings, stored, source.with_name(f"{stem}-{suffix}.csv"))
     # Words for an empty cell belong to the data; the rest of the format belongs to each file.
     missing = stored.get("config", {}).get("data", {}).get("missing", [])
     form = Format(**settings["data"] | {"missing": [*missing, *settings["data"]["missing"]]})
@@ -56,17 +59,12 @@ def stream(settings: Settings, opened: Opened, suffix: str, work: Callable[[Chun
         speller = None
         for cells in read_chunks(source, form):
             speller = speller or Speller(cells, form)
-            rows = conform(cells, density.schema, speller)
-            # Numbers keep their spelling, unless the output is typed or would mix decimal marks.
-            if out.suffix.lower() not in (".csv", ".tsv") or speller.has_decimal_commas():
-                for column, name in zip(
-                    density.schema.columns, match(cells, density.schema), strict=True
-                ):
-                    if not column.is_text and is_string_dtype(cells[name]):
-                        cells[name] = rows[column.name]
-            work(Chunk(cells, rows, density.schema))
+            rows = conform(cells, schema, speller)
+            cells = for_output(cells, rows, schema, speller, out.suffix.lower())
+            chunk = Chunk(cells.reset_index(drop=True), rows.reset_index(drop=True), schema)
+            work(chunk)
             count += len(cells)
-            yield cells
+            yield chunk.cells
 
-    write_table(out, frames())
+    write_table(out, frames(), arrow_schema(source))
     log.info("Wrote %d rows to %s", count, out)

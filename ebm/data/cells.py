@@ -25,6 +25,11 @@ MISSING = frozenset(
         "#div/0!",
         "#value!",
         "#num!",
+        "#ref!",
+        "#name?",
+        "#null!",
+        "#spill!",
+        "#calc!",
     ]
 )
 # Among numbers these mean "no value"; among words they may be a category.
@@ -52,7 +57,25 @@ def _number(mark: str, group: str) -> str:
     return rf"-?({whole}({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?|-?(?i:inf|infinity)"
 
 
+CHOICES, MOST_OPTIONS = r"0|[1-9]\d?(,[1-9]\d?)*", 20
 NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
+
+
+class ErrorCell(str):
+    """A spreadsheet's error value, such as #DIV/0!, as opposed to text that spells one."""
+
+
+def quote(cells: pd.Series) -> str:
+    """The first of `cells` and its place, for a message. Readers index by row and by line."""
+    if cells.index.nlevels == 1:
+        return f"data row {cells.index[0] + 1} has {cells.iloc[0]!r}"
+    row, line = cells.index[0]
+    return f"data row {row + 1} has {cells.iloc[0]!r} ({cells.index.names[1]} {line})"
+
+
+def unescape(text: str) -> str:
+    """Drop the apostrophe that keeps a spreadsheet from taking text for a formula."""
+    return text[1:] if text.startswith(("'=", "'+", "'-", "'@")) else text
 
 
 def is_missing(cell: str) -> bool:
@@ -98,13 +121,33 @@ def to_numbers(text: pd.Series, mark: str) -> np.ndarray:
     tidied = tidy(text)
     wrong = text.notna() & ~spelt_with(tidied, mark)
     if wrong.any():
-        row = wrong.idxmax()
+        first = text[wrong][:1]
         raise EBMError(
-            f"Column {text.name!r} holds numbers, but data row {row + 1} has {text[row]!r}. "
+            f"Column {text.name!r} holds numbers, but {quote(first)}. "
             "Correct the cell or list it in data.missing=[...]. To train on the column as text, "
             "set data.types.NAME=categorical."
         )
-    group = "," if mark == "." else "."
-    numbers = plain_numbers(tidied.str.replace(group, "").str.replace(mark, "."))
+    numbers = plain_numbers(with_point(tidied, mark))
     assert numbers is not None
     return numbers
+
+
+def with_point(tidied: pd.Series, mark: str) -> pd.Series:
+    """The same digits, with a decimal point and no thousands marks."""
+    group = "," if mark == "." else "."
+    return tidied.str.replace(group, "").str.replace(mark, ".")
+
+
+def are_codes(text: pd.Series) -> bool:
+    """Whether a float would lose some cell's leading zeros or last digits."""
+    return bool(text.str.fullmatch(r"0\d+|-?\d{16,}").any())
+
+
+def could_be_choices(text: pd.Series) -> bool:
+    """Whether the commas may part the answers to a multiple-choice question, as in 1,3."""
+    distinct = text.drop_duplicates()
+    if not distinct.str.contains(",").any() or not distinct.str.fullmatch(CHOICES).all():
+        return False
+    answers = [cell.split(",") for cell in distinct]
+    options = {option for answer in answers for option in answer}
+    return len(options) <= MOST_OPTIONS and all(len({*each}) == len(each) for each in answers)

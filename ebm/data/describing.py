@@ -11,11 +11,12 @@ from ebm.data.interpreting import MOST_CATEGORIES
 from ebm.errors import EBMError
 from ebm.transforms import recognition
 from ebm.transforms.columns import Column
-from ebm.transforms.schema import Schema, label_key
+from ebm.transforms.labels import label_key
+from ebm.transforms.schema import Schema
 
 
 def describe_columns(
-    train: pd.DataFrame, kinds: Mapping[str, str]
+    train: pd.DataFrame, kinds: Mapping[str, str], types: Mapping[str, dict[str, Any]] | None = None
 ) -> tuple[Schema, dict[str, str]]:
     columns, left_out = [], {}
     for name, series in train.items():
@@ -23,7 +24,8 @@ def describe_columns(
             left_out[str(name)] = "empty in the training rows"
         else:
             columns.append(_describe_column(str(name), seen, kinds.get(str(name))))
-    return Schema(columns), left_out
+    known = {column.name: (types or {}).get(column.name, {}) for column in columns}
+    return Schema(columns, types=known), left_out
 
 
 def _describe_column(name: str, seen: pd.Series, kind: str | None) -> Column:
@@ -32,12 +34,11 @@ def _describe_column(name: str, seen: pd.Series, kind: str | None) -> Column:
         if values.abs().max() > 1e150:
             raise EBMError(f"Column {name!r} holds an infinite value, or one beyond 1e150.")
         return recognition.numeric(name, values, kind)
-    # Spellings that differ only in case or spacing are one category, under the commonest.
-    spellings: dict[str, Any] = {}
-    for label in seen.value_counts().index.tolist():
-        spellings.setdefault(label_key(label), label)
-    if len(spellings) > MOST_CATEGORIES:
+    levels = sorted(
+        seen.drop_duplicates().tolist(), key=lambda level: (label_key(level), str(level))
+    )
+    if len(levels) > MOST_CATEGORIES:
         raise EBMError(
-            f"Column {name!r} has {len(spellings)} categories; the limit is {MOST_CATEGORIES}."
+            f"Column {name!r} has {len(levels)} categories; the limit is {MOST_CATEGORIES}."
         )
-    return recognition.categorical(name, [spellings[key] for key in sorted(spellings)])
+    return recognition.categorical(name, levels)

@@ -1,126 +1,139 @@
 """From the cells of a frame to numbers and categories, with the reason for any column left out."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
-from pandas.api.types import is_bool_dtype, is_numeric_dtype
+from pandas.api.types import infer_dtype
 
 from ebm.data import cells
-from ebm.data.reading import Format, unescape
+from ebm.data.format import Format
+from ebm.data.spelling import Speller, holds_numbers, is_opaque
 from ebm.errors import EBMError
-from ebm.transforms.schema import Schema, find_columns, label_key
+from ebm.frames import native
+from ebm.transforms.celltypes import CellType, plain_label
+from ebm.transforms.conversion import LARGEST_EXACT_INTEGER
+from ebm.transforms.labels import cased_key, check_distinct, find_columns, label_key
+from ebm.transforms.schema import Schema
 
 TYPES = ("continuous", "rounded", "integer", "categorical")
 MOST_CATEGORIES = 1000
-SAMPLE_ROWS = 5000
 SENTENCE = r"(\S+\s+){2,}\S+[.!?]"
-TOTAL = r"(grand )?(totals?|sum|average|mean):?"
+GENOTYPE = r"(([a-z])/?\2 ?)+"  # in which a capital is another allele
 
 
-class Speller:
-    """Reads one file's cells. The decimal mark is settled from its first chunk, for every chunk."""
-
-    def __init__(self, frame: pd.DataFrame, form: Format) -> None:
-        self.semicolons = frame.attrs.get("separator") == ";"
-        self.form, self.extra = form, {str(word).strip().lower() for word in form.missing}
-        sample = frame[:: len(frame) // SAMPLE_ROWS + 1]
-        self.marks = {name: self._marks(sample[name]) for name in frame.columns}
-
-    def _text(self, series: pd.Series, missing: frozenset[str]) -> pd.Series:
-        return cells.as_text(series, missing | self.extra)
-
-    def _marks(self, series: pd.Series) -> dict[str, float]:
-        """The share of cells that are numbers under each decimal mark."""
-        if is_numeric_dtype(series):
-            return {".": 1.0, ",": 1.0}
-        text = cells.tidy(self._text(series, cells.MISSING_NUMBER).dropna())
-        return {m: float(cells.spelt_with(text, m).mean()) if len(text) else 1.0 for m in ".,"}
-
-    def is_numeric(self, series: pd.Series) -> bool:
-        """Mostly numbers: a stray word is then an error, never a silent turn to categories."""
-        declared = is_bool_dtype(series) or isinstance(series.dtype, pd.CategoricalDtype)
-        return not declared and max(self.marks[series.name].values()) > 0.5
-
-    def _mark(self, text: pd.Series) -> str:
-        shares = self.marks[text.name]
-        if self.form.decimal or shares["."] != shares[","]:
-            return self.form.decimal or max(shares, key=lambda mark: shares[mark])
-        # Cells such as 1,234 read either way, so the other columns decide.
-        votes = {
-            max(each, key=lambda mark: each[mark])
-            for each in self.marks.values()
-            if each["."] != each[","] and max(each.values()) > 0.5
-        }
-        # A lone point is a decimal point, except in the dialect that uses it for thousands.
-        marked = text[text.str.contains("[.,]" if self.semicolons else ",").fillna(False)]
-        if len(votes) != 1 and len(marked):
-            raise EBMError(
-                f"In column {text.name!r}, the mark in {marked.iloc[0]!r} could mean decimals or "
-                "thousands. Say which is the decimal mark, with data.decimal=, or data.decimal=."
-            )
-        return votes.pop() if len(votes) == 1 else "."
-
-    def numbers(self, series: pd.Series) -> pd.Series:
-        if is_numeric_dtype(series):
-            numbers = series.to_numpy(np.float64, na_value=np.nan)
-        else:
-            text = self._text(series, cells.MISSING_NUMBER)
-            numbers = cells.to_numbers(text, self._mark(text))
-        sentinels = pd.to_numeric(pd.Series(sorted(self.extra), dtype=object), errors="coerce")
-        return pd.Series(np.where(np.isin(numbers, sentinels), np.nan, numbers), series.index)
-
-    def labels(self, series: pd.Series, known: Iterable[object] | None = None) -> pd.Series:
-        """Among two-letter codes, or if the `known` labels hold it, NA is a label and not a gap."""
-        if is_bool_dtype(series):
-            return series
-        text = self._text(series, cells.MISSING)
-        if known is None:
-            codes = text.dropna().drop_duplicates()
-            known = ["NA"] * bool(len(codes) > 1 and codes.str.fullmatch("[A-Z]{2}").all())
-        if "NA" in known:
-            text = self._text(series, cells.MISSING - {"na"})
-        return text.map(unescape, na_action="ignore")
-
-    def has_decimal_commas(self) -> bool:
-        return self.form.decimal == "," or any(
-            m[","] > max(m["."], 0.5) for m in self.marks.values()
-        )
+class Interpreted(NamedTuple):
+    frame: pd.DataFrame  # the columns to model, as floats or labels
+    left_out: dict[str, str]  # why each of the others is
+    types: dict[str, dict[str, Any]]  # for `Schema.types`
+    notes: list[str]
 
 
-def interpret(
-    frame: pd.DataFrame, form: Format, types: Mapping[str, str]
-) -> tuple[pd.DataFrame, dict[str, str]]:
-    """The columns to model, as floats or labels, and why each of the others is left out."""
-    speller, kept, left_out = Speller(frame, form), {}, {}
-    for name, series in frame.items():
-        kind = types.get(str(name))
-        if kind not in (None, *TYPES):
+class Unusable(Exception):
+    """A column is left out, for the reason given."""
+
+
+def interpret(frame: pd.DataFrame, form: Format, kinds: Mapping[str, str]) -> Interpreted:
+    """`kinds` overrides, by name, how columns are modelled."""
+    check_distinct(frame.columns)
+    labels, frame = list(frame.columns), frame.set_axis(list(map(str, frame.columns)), axis=1)
+    speller, kept, left_out, types, notes = Speller(frame, form), {}, {}, {}, []
+    for label, (name, series) in zip(labels, frame.items(), strict=True):
+        if (kind := kinds.get(name)) not in (None, *TYPES):
             raise EBMError(f"Unknown type {kind!r} for {name!r}; choose from {', '.join(TYPES)}.")
-        numeric = speller.is_numeric(series) if kind is None else kind != "categorical"
-        column = speller.numbers(series) if numeric else speller.labels(series)
-        seen = column.dropna()
-        why = "empty" if seen.empty else None
-        if not why and kind is None:
-            why = _why_not_numbers(str(name), seen) if numeric else _why_not_labels(seen)
+        try:
+            column, cell_type = _column(series, kind, speller)
+        except Unusable as reason:
+            left_out[name] = str(reason)
+            continue
+        if infer_dtype(column) == "string":
+            column = _merged(column, declared=cell_type.dtype == "category")
+            notes += _merges(name, native(series), column)
+        kept[name] = column.array
+        types[name] = replace(cell_type, label=plain_label(label)).stored()
+    return Interpreted(pd.DataFrame(kept, frame.index.get_level_values(0)), left_out, types, notes)
+
+
+def _column(original: pd.Series, kind: str | None, speller: Speller) -> tuple[pd.Series, CellType]:
+    series = native(original)
+    if is_opaque(series):
+        raise Unusable("binary or nested values")
+    cell_type = CellType.of(original)
+    numeric = speller.is_numeric(series) if kind is None else kind != "categorical"
+    if numeric:
+        column = speller.numbers(series)
+        digits = _digits(series, column, speller)
+        if digits is not None and kind is None and _name_categories(digits, column):
+            column, cell_type = digits, replace(cell_type, is_code=True)
+            numeric = False
+        elif not holds_numbers(series):
+            cell_type = CellType(width=_padded_width(digits))
+    else:
+        column = speller.labels(series)
+    if (seen := column.dropna()).empty:
+        raise Unusable("empty")
+    if kind is None:
+        why = _why_not_numbers(series.name, seen) if numeric else _why_not_labels(seen)
         if why:
-            left_out[str(name)] = why
-        else:
-            kept[str(name)] = column
-    return pd.DataFrame(kept, index=frame.index), left_out
+            raise Unusable(why)
+    return column, cell_type
 
 
-def without_total(frame: pd.DataFrame) -> pd.DataFrame:
-    """Drop a spreadsheet's closing row of sums, which would be learnt as one enormous case."""
-    for name, cell in frame.iloc[-1].items():
-        if (
-            isinstance(cell, str)
-            and re.fullmatch(TOTAL, label_key(cell))
-            and (frame[name] == cell).sum() == 1
-        ):
-            return frame[:-1]
-    return frame
+def _digits(series: pd.Series, numbers: pd.Series, speller: Speller) -> pd.Series | None:
+    """Whole numbers as text, if floats would lose their leading zeros or last digits."""
+    if infer_dtype(series) in ("floating", "mixed-integer-float") or (numbers.dropna() % 1).any():
+        return None
+    long = numbers.abs().max() >= LARGEST_EXACT_INTEGER
+    if holds_numbers(series) and not long:
+        return None
+    text = speller.text(series).mask(numbers.isna())
+    seen = text.dropna()
+    if seen.str.fullmatch(r"-?\d+").all() and (long or seen.str.match(r"0\d").any()):
+        return text
+    return None
+
+
+def _name_categories(digits: pd.Series, numbers: pd.Series) -> bool:
+    """Codes recur, or else are too close for floats to tell apart; measurements do neither."""
+    distinct = digits.nunique()
+    return _are_few(distinct, digits.count()) or numbers.nunique() < distinct / 2
+
+
+def _are_few(distinct: int, rows: int) -> bool:
+    return distinct <= min(MOST_CATEGORIES, max(12, rows / 3))
+
+
+def _padded_width(digits: pd.Series | None) -> int:
+    padded = [] if digits is None else digits[digits.str.match(r"0\d").fillna(False)]
+    return min(map(len, padded), default=0)
+
+
+def _merged(labels: pd.Series, declared: bool) -> pd.Series:
+    """Spellings that differ only in case or spacing become one, under the commonest.
+
+    Case counts where it is all that tells the labels apart, and in a declared Categorical.
+    """
+    spellings = labels.value_counts().index.tolist()
+    keep_case = declared or len(set(map(label_key, spellings))) == 1
+    commonest: dict[str, str] = {}
+    merged = {}
+    for spelling in spellings:
+        key = label_key(spelling)
+        if keep_case or re.fullmatch(GENOTYPE, key):
+            key = cased_key(spelling)
+        merged[spelling] = commonest.setdefault(key, spelling)
+    return labels.map(merged)
+
+
+def _merges(name: str, series: pd.Series, merged: pd.Series) -> list[str]:
+    pairs = pd.DataFrame({"was": series.astype("string").array, "is": merged.array})
+    return [
+        f"In {name!r}, {', '.join(map(repr, spellings))} are one category, {label!r}."
+        for label, spellings in pairs.dropna().drop_duplicates().groupby("is")["was"]
+        if len(spellings) > 1
+    ]
 
 
 def _why_not_numbers(name: str, seen: pd.Series) -> str | None:
@@ -138,11 +151,10 @@ def _why_not_labels(seen: pd.Series) -> str | None:
         return "dates or times"
     if text.str.fullmatch(SENTENCE).mean() > 0.8 and len(text) < 10 * text.nunique():
         return "free text"
-    distinct = text.nunique()
-    if distinct > MOST_CATEGORIES or distinct > max(12, len(text) / 3):
-        if text.str.fullmatch(r"-?\d[\d.,]*\s?[^\d\s]{1,5}").mean() > 0.9:
+    if not _are_few(text.nunique(), len(text)):
+        if (units := text.str.fullmatch(r"-?\d[\d.,]*\s?[^\d\s]{1,5}")).mean() > 0.9:
             raise EBMError(
-                f"Column {seen.name!r} holds numbers with a unit, such as {text.iloc[0]!r}. "
+                f"Column {seen.name!r} holds numbers with a unit: {cells.quote(text[units])}. "
                 "Remove the unit, or leave the column out with data.exclude=[...]."
             )
         return "free text" if text.str.contains(" ").mean() > 0.5 else "an identifier"
@@ -163,10 +175,16 @@ def match(frame: pd.DataFrame, schema: Schema) -> list[str]:
 
 def conform(frame: pd.DataFrame, schema: Schema, speller: Speller) -> pd.DataFrame:
     """The schema's columns of a new file, read as the types that training gave them."""
-    read = {
-        column.name: speller.labels(frame[name], column.levels)
-        if column.is_text
-        else speller.numbers(frame[name])
-        for column, name in zip(schema.columns, match(frame, schema), strict=True)
-    }
-    return pd.DataFrame(read)
+    read = {}
+    for column, kind, name in zip(
+        schema.columns, schema.cell_types, match(frame, schema), strict=True
+    ):
+        if is_opaque(series := native(frame[name])):
+            raise EBMError(f"Column {name!r} holds binary or nested values, unlike in training.")
+        if kind.is_code:
+            read[column.name] = speller.text(series)
+        elif column.is_text:
+            read[column.name] = speller.labels(series, column.levels)
+        else:
+            read[column.name] = speller.numbers(series, as_format_1=not schema.types)
+    return pd.DataFrame({name: cells.array for name, cells in read.items()}, frame.index)

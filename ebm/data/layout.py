@@ -3,11 +3,15 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ebm.data.cells import is_missing, looks_numeric
 from ebm.errors import EBMError
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 SEPARATORS = ("\t", ";", "|", ",", " ")
 
@@ -19,7 +23,7 @@ class Layout:
     skip: int  # rows above the data, the header among them
 
 
-def records(lines: Iterable[str], separator: str, strict: bool = False) -> Iterator[list[str]]:
+def records(lines: Iterable[str], separator: str, strict: bool = False) -> "Reader":
     """`strict` refuses a quote that is never closed, which would swallow the rows after it."""
     if separator == " ":
         lines = (line.strip() for line in lines)

@@ -40,6 +40,7 @@ def split_frame(
     val: Any = None,
     test: Any = None,
     test_rows: int | None = None,
+    types: Mapping[str, dict[str, Any]] | None = None,
 ) -> Splits:
     """Split a frame of floats and labels, and describe its columns from the training rows alone.
 
@@ -67,7 +68,7 @@ def split_frame(
         0 if test else calibration_rows(n, TEST_SHARE) if test_rows is None else test_rows,
     ]
     parts = deal(labels, sizes, generator)
-    schema, left_out = _describe(frame, parts[0], kinds or {})
+    schema, left_out = _describe(frame, parts[0], kinds or {}, types)
     if not schema.modelled:
         raise EBMError(
             f"No column varies, so there is no density to fit: {', '.join(schema.names)}."
@@ -90,18 +91,18 @@ def split_frame(
 
 
 def _describe(
-    frame: pd.DataFrame, train: Tensor, kinds: Mapping[str, str]
+    frame: pd.DataFrame, train: Tensor, kinds: Mapping[str, str], types: Mapping[str, dict[str, Any]] | None
 ) -> tuple[Schema, dict[str, str]]:
     """From the training rows, except that any row can refute a constant or a formula."""
     scarce = frame.columns[frame.count() < FEWEST_POOLED]
     frame = frame.drop(columns=scarce)
-    schema, left_out = describe_columns(frame.iloc[train.numpy()], kinds)
+    schema, left_out = describe_columns(frame.iloc[train.numpy()], kinds, types)
     left_out |= dict.fromkeys(scarce, f"fewer than {FEWEST_POOLED} values")
     if not schema.columns:
         return schema, left_out
     refuted = schema.unseen(schema.values(frame)).any(0).tolist()
     columns = [
-        describe_columns(frame[[column.name]], kinds)[0].columns[0]
+        describe_columns(frame[[column.name]], kinds, types)[0].columns[0]
         if column.kind == "derived" and varies
         else column
         for column, varies in zip(schema.columns, refuted, strict=True)

@@ -1,50 +1,49 @@
-"""Table files as a stream of DataFrames. Cells of a text file stay text, exactly as written."""
+"""Table files as a stream of DataFrames, whose cells are exactly the file's.
+
+Cells of a text file stay text, those of a workbook keep their own types, and Parquet's stay in
+their Arrow arrays.
+"""
 
 import contextlib
 import csv
 import itertools
+import lzma
 import math
 import zipfile
+import zlib
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import chardet
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet
+from pandas.io.common import get_handle
 
+from ebm.data import parquet, workbooks
+from ebm.data.cells import looks_numeric, unescape
+from ebm.data.format import HEAD_LINES, Format, chunk_rows
 from ebm.data.layout import Layout, find_layout, find_separator, records
 from ebm.errors import EBMError
 
-CHUNK_ROWS, HEAD_LINES, HEAD_BYTES = 50_000, 200, 2**22
-CHUNK_CELLS, MOST_BYTES_READ_WHOLE = 2**22, 2**31
+HEAD_BYTES, MOST_BYTES_READ_WHOLE = 2**22, 2**31
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-# So that a column keeps one type, whether or not a chunk of it has gaps.
-NULLABLE = {pa.bool_(): pd.BooleanDtype(), pa.int32(): pd.Int32Dtype(), pa.int64(): pd.Int64Dtype()}
-
-
-@dataclass(frozen=True)
-class Format:
-    """How a file is written. Whatever is omitted is worked out from the file."""
-
-    separator: str | None = None
-    decimal: str | None = None
-    encoding: str | None = None
-    header: bool | None = None
-    skip_rows: int | None = None
-    sheet: str | None = None  # of a workbook, or the array of an NPZ file
-    missing: list[str] = field(default_factory=list)  # more spellings of an empty cell
-
-    def __post_init__(self) -> None:
-        if self.decimal not in (None, ".", ","):
-            raise EBMError(f"data.decimal must be '.' or ',', not {self.decimal!r}.")
-        if self.header not in (None, True, False):
-            raise EBMError(f"data.header must be true or false, not {self.header!r}.")
-        if not isinstance(self.skip_rows or 0, int) or (self.skip_rows or 0) < 0:
-            raise EBMError(f"data.skip_rows must be a whole number, not {self.skip_rows!r}.")
+DAMAGE = (
+    ValueError,
+    LookupError,
+    EOFError,
+    OSError,
+    ImportError,  # of a decompressor
+    SyntaxError,  # in a workbook's XML
+    csv.Error,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    pa.ArrowException,
+)
+Chunks = Iterator[tuple[pd.DataFrame, bool]]  # and whether the file names its columns
+Record = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 
 def read_table(path: str | Path, form: Format) -> pd.DataFrame:
@@ -61,73 +60,63 @@ def read_table(path: str | Path, form: Format) -> pd.DataFrame:
 def count_cells(path: str | Path) -> tuple[int, int] | None:
     """Rows and columns, for the formats that state them. Faults are left for the reader to name."""
     path = Path(path).expanduser()
-    with contextlib.suppress(ValueError, OSError, EOFError):
-        if path.suffix.lower() in (".parquet", ".pq"):
-            metadata = pyarrow.parquet.read_metadata(path)
-            return metadata.num_rows, metadata.num_columns
+    with contextlib.suppress(*DAMAGE):
+        if parquet.parts(path):
+            return parquet.count_cells(path)
         if path.suffix.lower() == ".npy" and (array := np.load(path, mmap_mode="r")).ndim:
             return len(array), len(array.dtype.names or ()) or math.prod(array.shape[1:])
     return None
 
 
+def arrow_schema(path: Path) -> pa.Schema | None:
+    """Of a Parquet file or folder. Faults are left for the reader to name."""
+    with contextlib.suppress(*DAMAGE):
+        if parquet.parts(path):
+            return parquet.schema_of(path)
+    return None
+
+
 def read_chunks(path: str | Path, form: Format) -> Iterator[pd.DataFrame]:
-    """Frames indexed by data row. `attrs["named"]` says whether the file named its columns."""
+    """Frames indexed by data row, and for text and workbooks also by line.
+
+    `attrs["named"]` says whether the file named its columns; a text file sets `attrs["separator"]`.
+    """
     path = Path(path).expanduser()
-    if path.is_dir():
-        raise EBMError(f"{path} is a folder, not a table. A folder of pictures is for data=images.")
-    if not path.is_file():
+    if not path.exists():
         raise EBMError(f"There is no file {path}.")
-    readers = {
-        ".parquet": _parquet,
-        ".pq": _parquet,
-        ".xlsx": _workbook,
-        ".npy": _array,
-        ".npz": _array,
-    }
+    if parquet.parts(path):
+        chunks: Chunks = ((frame, True) for frame in parquet.read(path))
+    elif path.is_file():
+        readers = {".xlsx": _workbook, ".npy": _array, ".npz": _array}
+        chunks = readers.get(path.suffix.lower(), _text)(path, form)
+    else:
+        raise EBMError(
+            f"{path} is a folder without Parquet files, not a table. "
+            "A folder of pictures is for data=images."
+        )
     done = 0
     try:
-        for frame, named in readers.get(path.suffix.lower(), _text)(path, form):
-            frame.index = pd.RangeIndex(done, done + len(frame))
-            frame.columns = _column_names(list(frame.columns))
+        for frame, named in chunks:
+            if repeated := [name for name, count in Counter(frame.columns).items() if count > 1]:
+                raise EBMError(f"more than one column is named {repeated[0]!r}.")
+            rows = pd.RangeIndex(done, done + len(frame))
+            frame.index = (
+                pd.MultiIndex.from_arrays([rows, frame.index]) if frame.index.name else rows
+            )
             frame.attrs["named"], done = named, done + len(frame)
-            yield frame
+            if len(frame):
+                yield frame
     except UnicodeError as error:
         raise EBMError(
             f"Cannot decode {path}; save it as UTF-8 or set data.encoding=: {error}"
         ) from error
-    except (ValueError, LookupError, EOFError, csv.Error, zipfile.BadZipFile) as error:
-        raise EBMError(f"Cannot read {path}: {error}") from error
+    except DAMAGE as error:
+        raise EBMError(f"Cannot read {path}: {' '.join(str(error).split())}") from error
     if not done:
         raise EBMError(f"{path} holds no rows of data.")
 
 
-def _column_names(header: list[object]) -> list[str]:
-    names = [
-        unescape(" ".join(str(name).split())) or f"unnamed_{j + 1}" for j, name in enumerate(header)
-    ]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise EBMError(f"more than one column is named {repeated[0]!r}.")
-    return names
-
-
-def unescape(text: str) -> str:
-    """Drop the apostrophe that keeps a spreadsheet from taking text for a formula."""
-    return text[1:] if text.startswith(("'=", "'+", "'-", "'@")) else text
-
-
-def _chunk_rows(columns: int) -> int:
-    return max(1, min(CHUNK_ROWS, CHUNK_CELLS // max(1, columns)))
-
-
-def _parquet(path: Path, form: Format) -> Iterator[tuple[pd.DataFrame, bool]]:
-    # Buffered, or a whole row group would be read at once, however large.
-    file = pyarrow.parquet.ParquetFile(path, buffer_size=2**18, pre_buffer=False)
-    for batch in file.iter_batches(_chunk_rows(file.metadata.num_columns)):
-        frame = batch.to_pandas(types_mapper=NULLABLE.get)
-        yield frame.reset_index(drop=not any(frame.index.names)), True
-
-
-def _array(path: Path, form: Format) -> Iterator[tuple[pd.DataFrame, bool]]:
+def _array(path: Path, form: Format) -> Chunks:
     array = np.load(path, mmap_mode="r", allow_pickle=False)
     if isinstance(array, np.lib.npyio.NpzFile):
         usual = [key for key in array.files if key in ("X", "x", "data", "train")] or array.files
@@ -138,79 +127,113 @@ def _array(path: Path, form: Format) -> Iterator[tuple[pd.DataFrame, bool]]:
         array = array[form.sheet or usual[0]]
     if array.ndim not in (1, 2):
         raise EBMError(f"expected an array of shape (rows, columns), found {array.shape}.")
-    size = _chunk_rows(math.prod(array.shape[1:]))
+    named = bool(array.dtype.names)
+    size = chunk_rows(len(array.dtype.names or ()) or math.prod(array.shape[1:]))
     for start in range(0, len(array), size):
-        frame, named = (
-            pd.DataFrame(np.array(array[start : start + size])),
-            bool(array.dtype.names),
-        )
+        frame = pd.DataFrame(array[start : start + size].astype(array.dtype.newbyteorder("=")))
         yield frame if named else frame.rename(columns=lambda j: f"column_{j + 1}"), named
 
 
-def _workbook(path: Path, form: Format) -> Iterator[tuple[pd.DataFrame, bool]]:
-    sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False)
-    if form.sheet is not None and str(form.sheet) not in sheets:
-        raise EBMError(f"it has no sheet {form.sheet!r}, only {', '.join(sheets)}.")
-    tables = [name for name, cells in sheets.items() if cells.size]
-    if form.sheet is None and len(tables) != 1:
-        raise EBMError(f"it holds {len(tables)} filled sheets {tables}; name one with data.sheet=.")
-    cells = sheets[str(form.sheet or tables[0])]
-    text = cells.astype(str).astype("string")
-    layout = find_layout(text[:HEAD_LINES].to_numpy().tolist(), form.header, form.skip_rows)
-    body = _body(text[layout.skip :], layout)
-    for j in range(body.shape[1]):  # a column whose cells share a type keeps it
-        typed = (
-            cells.iloc[body.index, j].mask(body.iloc[:, j] == "").infer_objects().convert_dtypes()
-        )
-        body.isetitem(j, body.iloc[:, j] if typed.dtype == object else typed)
-    yield body, layout.named
+def _workbook(path: Path, form: Format) -> Chunks:
+    rows = workbooks.read(path, form.sheet)
+    head = [["" if cell is None else str(cell) for cell in row] for row in rows[:HEAD_LINES]]
+    layout = find_layout(head, form.header, form.skip_rows)
+    size = chunk_rows(len(layout.names))
+    for start in range(layout.skip, len(rows), size):
+        chunk = rows[start : start + size]
+        lines = pd.RangeIndex(start + 1, start + 1 + len(chunk), name="sheet row")
+        yield _body(pd.DataFrame(chunk, lines, dtype=object), layout), layout.named
 
 
-def _text(path: Path, form: Format) -> Iterator[tuple[pd.DataFrame, bool]]:
-    with path.open("rb") as raw:
+def _text(path: Path, form: Format) -> Chunks:
+    with get_handle(path, "rb", compression="infer", is_text=False) as raw:
         found = chardet.detect(
-            raw.read(HEAD_BYTES), max_bytes=HEAD_BYTES, include_encodings=ENCODINGS
+            raw.handle.read(HEAD_BYTES), max_bytes=HEAD_BYTES, include_encodings=ENCODINGS
         )
     encoding = form.encoding or found["encoding"]
     if encoding is None:
         raise EBMError("it is not text, nor named as a Parquet, xlsx, NPY or NPZ file.")
-    with path.open(encoding=encoding, newline="") as file:
-        head = list(itertools.islice(file, HEAD_LINES))
+    with get_handle(path, "r", compression="infer", encoding=encoding) as opened:
+        head = list(itertools.islice(opened.handle, HEAD_LINES))
         if not any(line.strip() for line in head):
             raise EBMError("it is empty.")
         separator = (form.separator or find_separator(head, form.decimal)).replace("\\t", "\t")
         if len(separator) != 1:
             raise EBMError(f"data.separator must be one character, not {separator!r}.")
         layout = find_layout(list(records(head, separator)), form.header, form.skip_rows)
-        rows = records(itertools.chain(head, file), separator, strict=True)
-        body, width = itertools.islice(rows, layout.skip, None), len(layout.names)
-        while chunk := list(itertools.islice(body, CHUNK_ROWS)):
-            while len(chunk) < CHUNK_ROWS and chunk and not chunk[-1]:  # blank lines at the end
-                chunk.pop()
-            chunk = [row if len(row) == width else _fitted(row, width) for row in chunk]
-            cells = pd.DataFrame(
-                [row for row in chunk if row], columns=range(width), dtype="string"
-            )
+        width = len(layout.names)
+        numbered = _numbered(itertools.chain(head, opened.handle), separator)
+        body = _fitted(itertools.islice(numbered, layout.skip, None), width)
+        while chunk := list(itertools.islice(body, chunk_rows(width))):
+            lines = pd.Index([line for line, _ in chunk], name="line")
+            cells = pd.DataFrame([row for _, row in chunk], lines, dtype="string")
+            cells = _body(cells, layout)
             cells.attrs["separator"] = separator
-            yield _body(cells, layout), layout.named
+            yield cells, layout.named
 
 
-def _fitted(row: list[str], width: int) -> list[str]:
-    """A row without its trailing separators; nothing for a blank line or a comment."""
-    if not any(cell.strip() for cell in row):
-        return [""] * (width == 1)  # in a lone column, a blank line is a gap
-    if row[0].startswith(("# ", "\x1a")) or (len(row) == 1 and row[0].startswith("#")):
-        return []
-    if len(row) < width or any(cell.strip() for cell in row[width:]):
-        raise EBMError(f"a row has {len(row)} cells where the others have {width}: {row[:8]}")
-    return row[:width]
+def _numbered(lines: Iterable[str], separator: str) -> Iterator[Record]:
+    reader, line = records(lines, separator, strict=True), 1
+    try:
+        for row in reader:
+            yield line, row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise EBMError(f"the row that starts on line {line} is broken: {error}") from error
+
+
+def _fitted(rows: Iterable[Record], width: int) -> Iterator[Record]:
+    """Rows of `width` cells, without trailing separators, blank lines, comments and footnotes."""
+
+    def misfit(line: int, row: list[str]) -> EBMError:
+        return EBMError(
+            f"line {line} has {len(row)} cells where the others have {width}: {row[:8]}"
+        )
+
+    # Both are known for what they are only once it is seen whether more rows follow.
+    blanks: list[int] = []
+    note: Record | None = None
+    for line, row in rows:
+        blank = not any(map(str.strip, row))
+        if width == 1 and not row:
+            blanks.append(line)
+        elif len(row) != width and (blank or _is_comment(row)):
+            continue
+        elif len(row) < width and _is_prose(row):
+            note = note or (line, row)
+        elif len(row) < width or any(map(str.strip, row[width:])):
+            raise misfit(*(note or (line, row)))
+        elif note:
+            if not blank:
+                raise misfit(*note)
+        else:
+            if blanks:  # in a lone column, a blank line is a gap
+                yield from ((gap, [""]) for gap in blanks)
+                blanks.clear()
+            yield line, row[:width]
+
+
+def _is_comment(row: list[str]) -> bool:
+    return row[0].startswith(("# ", "\x1a")) or (len(row) == 1 and row[0].startswith("#"))
+
+
+def _is_prose(row: list[str]) -> bool:
+    """As opposed to a row that was cut short."""
+    if any(map(looks_numeric, row)):
+        return False
+    words = row[0].split()
+    return len(words) > 1 and any(word.strip(":.*()").isalpha() for word in words)
 
 
 def _body(cells: pd.DataFrame, layout: Layout) -> pd.DataFrame:
     """Named columns, without the repeats of the header that joining files leaves."""
-    cells.columns = pd.Index(layout.names)
     header = np.full(len(cells), layout.named)
     for j, name in enumerate(layout.names):
         if header.any():
-            header &= (cells.iloc[:, j].str.strip() == name).to_numpy(bool)
-    return cells[~header]
+            header &= (cells.iloc[:, j].astype("string").fillna("").str.strip() == name).to_numpy(
+                bool
+            )
+    names = [unescape(" ".join(name.split())) for name in layout.names]
+    return cells[~header].set_axis(
+        [name or f"unnamed_{j + 1}" for j, name in enumerate(names)], axis=1
+    )

@@ -11,8 +11,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ebm.data.interpreting import Speller, conform
-from ebm.data.reading import Format, count_cells, read_chunks
+from ebm.data import parquet
+from ebm.data.format import Format
+from ebm.data.interpreting import conform
+from ebm.data.reading import count_cells, read_chunks
+from ebm.data.spelling import Speller
 from ebm.transforms.schema import Schema
 
 MOST_CELLS_IN_MEMORY, FEWEST_STREAMED_ROWS = 20_000_000, 100_000
@@ -71,8 +74,11 @@ class Pools:
 
     @cached_property
     def digest(self) -> bytes:
-        with self.table.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
+        digests = []
+        for path in parquet.parts(self.table.path) or [self.table.path]:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").digest())
+        return b"".join(digests)
 
     def values(self, number: int, seed: int, rank: int, ranks: int) -> Tensor:
         cells = self.table.draw(self.size, [seed, number + 1, rank], rank, ranks)

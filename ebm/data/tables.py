@@ -8,15 +8,18 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ebm.data.interpreting import Speller, conform, interpret, without_total
-from ebm.data.preparing import check_width, split_frame
-from ebm.data.reading import Format, read_table
-from ebm.data.splits import (
-    Splits,
-)
+from ebm.data.footers import without_footer
+from ebm.data.format import Format
+from ebm.data.interpreting import conform, interpret
+from ebm.data.parquet import is_unnamed_index
+from ebm.data.preparing import split_frame
+from ebm.data.reading import read_table
+from ebm.data.spelling import Speller
+from ebm.data.splits import Splits
 from ebm.data.streaming import LargeTable, Pools, row_hashes
 from ebm.errors import EBMError
-from ebm.transforms.schema import find_columns, label_key
+from ebm.frames import in_native_types
+from ebm.transforms.labels import find_columns, label_key
 
 
 def table(
@@ -34,7 +37,8 @@ def table(
         raise EBMError("data=table needs a file: add data.path=FILE.")
     how = Format(**form)
     large = LargeTable.at(path, how)
-    raw = without_total(whole := large.subsample(seed) if large else read_table(path, how))
+    whole = in_native_types(large.subsample(seed) if large else read_table(path, how))
+    raw, notes = without_footer(whole.drop(columns=list(filter(is_unnamed_index, whole.columns))))
 
     def named(wanted: Sequence[str]) -> list[str]:
         return [raw.columns[j] for j in find_columns(list(map(str, wanted)), list(raw.columns))]
@@ -47,24 +51,34 @@ def table(
         left_out[group] = "the group column"
         codes = torch.tensor(_group_labels(raw, group, how).factorize()[0])
         groups = torch.where(codes < 0, -1 - torch.arange(len(raw)), codes)  # no label: on its own
-    check_width(wanted := raw.drop(columns=list(left_out)))
-    frame, unusable = interpret(wanted, how, kinds)
+    wanted = raw.drop(columns=list(left_out))
+    read = interpret(_typed_by_cells(wanted), how, kinds)
 
     def reader(file: str | None) -> Any:
         if file is None:
             return None
-        cells = without_total(read_table(file, how))
+        cells = without_footer(read_table(file, how))[0]
         return lambda schema: conform(cells, schema, Speller(cells, how))
 
-    splits = split_frame(frame, seed, kinds, groups, val=reader(val_path), test=reader(test_path))
-    notes = splits.notes + ["The last row holds totals, and is left out."] * (len(raw) < len(whole))
+    val, test = reader(val_path), reader(test_path)
+    splits = split_frame(read.frame, seed, kinds, groups, val=val, test=test, types=read.types)
+    notes = [*splits.notes, *notes, *read.notes]
     if large:
         notes.append(
             f"Training reads all {large.rows} rows of the file. The columns, the baselines and the "
             f"evaluation use a seeded subsample of {len(whole)}."
         )
         splits = replace(splits, pools=_pools(large, splits, raw, group))
-    return replace(splits, left_out=left_out | unusable | splits.left_out, notes=notes)
+    return replace(splits, left_out=left_out | read.left_out | splits.left_out, notes=notes)
+
+
+def _typed_by_cells(frame: pd.DataFrame) -> pd.DataFrame:
+    """A workbook's columns have no types, so each takes the one that its cells share, if any."""
+    frame = frame.copy(deep=False)
+    for name in frame.columns[frame.dtypes == np.dtype(object)]:
+        if pd.api.types.infer_dtype(frame[name]) in ("boolean", "integer", "string"):
+            frame[name] = frame[name].convert_dtypes()
+    return frame.infer_objects()
 
 
 def _group_labels(cells: pd.DataFrame, group: str, how: Format) -> pd.Series:
