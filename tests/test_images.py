@@ -250,3 +250,33 @@ def test_the_cifar_preset_takes_a_step():
     noise = ebm.losses.NoiseLadder(0.02, 80, focus=1)
     noise.terms(objects.build(chosen["loss"]), net, torch.randn(2, 3, 32, 32))["score"].backward()
     assert all(parameter.grad.isfinite().all() for parameter in net.parameters())
+
+
+def test_linked_folders_are_read_once(inputs, tmp_path):
+    (top := tmp_path / "top").mkdir()
+    (top / "linked").symlink_to(inputs)
+    (inputs / "loop").symlink_to(top)
+    assert len(pictures.list_images(top)) == 12
+
+
+def test_twelve_bit_pixels_use_the_whole_range(tmp_path):
+    for number in range(10):
+        Image.fromarray(np.full((4, 4), 455 * number, np.uint16)).save(tmp_path / f"{number}.png")
+    found = images.folder(tmp_path)
+    assert (found.bits, found.pixels[1].max(), found.pixels.max()) == (12, 28, 255)
+    assert images.folder(tmp_path, bits=16).pixels.max() == 16
+
+
+def test_impute_keeps_the_bit_depth_or_refuses(run, tmp_path):
+    (source := tmp_path / "in").mkdir()
+    deep = np.random.default_rng(0).integers(0, 2**16, (8, 8), np.uint16)
+    Image.fromarray(deep).save(source / "deep.png")
+    page = Image.new("L", (8, 8))
+    page.save(source / "pages.tif", save_all=True, append_images=[page])
+    hole = np.eye(8, dtype=bool)
+    Image.fromarray(hole).save(mask := tmp_path / "mask.png")
+    out = tmp_path / "out"
+    error = failure("impute", f"checkpoint={run}", f"input={source}", f"mask={mask}", f"out={out}")
+    assert "2 pages" in error and [file.name for file in out.iterdir()] == ["deep.png"]
+    filled = np.asarray(Image.open(out / "deep.png"))
+    assert np.array_equal(filled == deep, ~hole) and filled[hole].max() > 255

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,13 +46,20 @@ def write_samples(
         pictures.write_png(out / f"{number:0{len(str(n))}}.png", pictures.to_image(x))
 
 
-def _chunks(files: list[Path], at_least: int | None) -> Iterator[tuple[Read, dict[Path, str]]]:
+def _bits(opened: Opened) -> int:
+    """That 16-bit files use, as in training."""
+    return opened.stored.get("config", {}).get("data", {}).get("bits") or 16
+
+
+def _chunks(
+    files: list[Path], open_one: Callable[[Path], Image.Image]
+) -> Iterator[tuple[Read, dict[Path, str]]]:
     """The images that could be read, and why each of the others could not."""
     read: Read = {}
     faults: dict[Path, str] = {}
     for file in files:
         try:
-            read[file] = pictures.open_image(file, at_least)
+            read[file] = open_one(file)
         except pictures.UnreadableImage as error:
             log.warning("%s", error)
             faults[file] = str(error)
@@ -75,9 +83,10 @@ def score(settings: Settings, opened: Opened, rate: float) -> None:
     (source, files, name), model = _listed(settings), opened.model
     out = output_path(settings, opened.stored, source.with_name(f"{source.stem}-scores.csv"))
     rule = model.outlier_rule
+    open_one = partial(pictures.open_image, at_least=max(model.shape), bits=_bits(opened))
 
     def frames() -> Iterator[pd.DataFrame]:
-        for read, faults in _chunks(files, max(model.shape)):
+        for read, faults in _chunks(files, open_one):
             columns = dict.fromkeys(("log_density", "outlier_score", "p_value"), np.empty(0))
             if read:
                 x = np.stack([pictures.to_pixels(image, model.shape) for image in read.values()])
@@ -100,21 +109,22 @@ def _restore(
     opened: Opened,
     suffix: str,
     work: Callable[[Read, Callable[[Path], Path]], list[Image.Image]],
+    open_one: Callable[[Path], Image.Image],
 ) -> None:
     source, files, name = _listed(settings)
     out = output_path(settings, opened.stored, source.with_name(f"{source.stem}-{suffix}"))
     _check_new_folder(out)
     stems, unread = Counter(str(name(file).with_suffix("")).lower() for file in files), []
-    for read, faults in _chunks(files, None):
-        unread += [pictures.printable(name(file)) for file in faults]
+    for read, faults in _chunks(files, open_one):
+        unread += list(faults.values())
         for file, image in zip(read, work(read, name) if read else [], strict=True):
             stem = name(file).with_suffix("")  # a.jpg beside a.png keeps its whole name
-            pictures.write_png(
-                out / f"{name(file) if stems[str(stem).lower()] > 1 else stem}.png", image
-            )
+            stem = name(file) if stems[str(stem).lower()] > 1 else stem
+            ending, kind = ("tif", "TIFF") if image.mode == "F" else ("png", "PNG")
+            pictures.write_image(out / f"{stem}.{ending}", image, kind)
     log.info("Wrote %d images to %s", len(files) - len(unread), out)
     if unread:
-        raise EBMError(f"{len(unread)} image(s) could not be read: {', '.join(unread[:10])}.")
+        raise EBMError(f"{len(unread)} image(s) could not be read whole: {' '.join(unread[:5])}")
 
 
 def _squeezed(read: Read, model: ImageModel) -> np.ndarray:
@@ -132,11 +142,12 @@ def denoise(settings: Settings, opened: Opened) -> None:
         clean = model.denoise(_squeezed(read, model), sigma * kept)
         return [pictures.to_image(x) for x in clean]
 
-    _restore(settings, opened, "denoised", work)
+    _restore(settings, opened, "denoised", work, partial(pictures.open_image, bits=_bits(opened)))
 
 
 def impute(settings: Settings, opened: Opened) -> None:
     model, given = opened.model, settings["mask"] and Path(settings["mask"]).expanduser()
+    bits = _bits(opened)
     masks = {file.with_suffix(""): file for file in pictures.list_images(given)} if given else {}
 
     def holes(name: Path, image: Image.Image) -> Image.Image:
@@ -157,14 +168,30 @@ def impute(settings: Settings, opened: Opened) -> None:
         # A small pixel that a hole touches has been mixed with it, so it counts as missing.
         small = np.stack([np.asarray(gap.convert("F").resize(model.shape[:0:-1])) for gap in gaps])
         x = np.where(np.abs(small[:, None]) > 1, np.nan, _squeezed(read, model) / 255)
-        results = []
-        for image, gap, filled in zip(read.values(), gaps, model.impute(x), strict=True):
-            whole = Image.composite(
-                pictures.to_image(filled).resize(image.size).convert("RGBA"), image, gap
-            )
-            pixels = np.asarray(whole)
-            mode = "RGB" if np.ptp(pixels[..., :3], axis=2).any() or len(filled) == 3 else "L"
-            results.append(whole if pixels[..., 3].min() < 255 else whole.convert(mode))
-        return results
+        parts = zip(read.items(), gaps, model.impute(x), strict=True)
+        return [_patched(file, image, gap, filled, bits) for (file, image), gap, filled in parts]
 
-    _restore(settings, opened, "imputed", work)
+    def open_one(file: Path) -> Image.Image:
+        pictures.check_rewritable(file)
+        return pictures.open_image(file, bits=bits)
+
+    _restore(settings, opened, "imputed", work, open_one)
+
+
+def _patched(
+    file: Path, image: Image.Image, gap: Image.Image, filled: np.ndarray, bits: int
+) -> Image.Image:
+    """The file's own pixels, at their own depth, with those of `filled` in the gap."""
+    if (deep := pictures.open_deep(file)) is not None:
+        grey = Image.fromarray(filled.mean(0).astype(np.float32))
+        patch = np.asarray(grey.resize(deep.size)).clip(0, 1)
+        if deep.mode != "F":
+            patch = (patch * pictures.white_of(deep, bits)).round().astype(np.uint16)
+        pixels = np.where(np.asarray(gap), patch, np.asarray(deep))
+        return Image.fromarray(pixels.astype(patch.dtype))
+    whole = Image.composite(
+        pictures.to_image(filled).resize(image.size).convert("RGBA"), image, gap
+    )
+    pixels = np.asarray(whole)
+    mode = "RGB" if np.ptp(pixels[..., :3], axis=2).any() or len(filled) == 3 else "L"
+    return whole if pixels[..., 3].min() < 255 else whole.convert(mode)

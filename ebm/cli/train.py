@@ -132,6 +132,8 @@ def _settle(config: dict[str, Any], module: "RunModule", folder: Path) -> None:
     for key, value in config["data"].items():
         if value and is_location(key):
             config["data"][key] = str(Path(value).expanduser().resolve())
+    if "bits" in config["data"]:  # so that new images are scaled as the training images were
+        config["data"]["bits"] = getattr(module.problem.splits, "bits", None)
     if config["anchor"] is None:
         config["anchor"] = config["trainer"]["max_steps"] is None
     config |= {"out": str(folder), "compile": module.path.compile}

@@ -10,7 +10,7 @@ import tempfile
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ebm.data.pictures import UnreadableImage, list_images, open_image, to_pixels
+from ebm.data.pictures import UnreadableImage, bits_used, list_images, open_image, to_pixels
 from ebm.data.splits import calibration_rows, deal, held_out_rows
 from ebm.errors import EBMError
 from ebm.files import replacing
@@ -38,6 +38,7 @@ class ImageSplits:
     test: Tensor
     labels: Tensor | None  # used only to train the network that judges samples
     notes: list[str] = field(default_factory=list)
+    bits: int | None = None  # that a folder's 16-bit files use
     kind = "images"
 
     @property
@@ -120,6 +121,7 @@ def folder(
     size: Any = None,
     colour: bool | None = None,
     seed: int = 0,
+    bits: int | None = None,
 ) -> ImageSplits:
     """Each file is decoded once, into a temporary file that is mapped, not held in memory."""
     if path is None:
@@ -127,15 +129,20 @@ def folder(
     tests = list_images(test_path) if test_path else []
     apart = {file.resolve() for file in tests}
     files = [file for file in list_images(path) if not apart or file.resolve() not in apart]
+    if bits is not None and (not isinstance(bits, int) or not 8 <= bits <= 16):
+        raise EBMError(f"data.bits must be a whole number from 8 to 16, not {bits!r}.")
+    bits = bits or bits_used(files + tests)
     shape, kept = _shape(files, size, colour), []
 
     def decoded(file: Path) -> np.ndarray | UnreadableImage:
         try:
-            return to_pixels(open_image(file, max(shape)), shape)
+            return to_pixels(open_image(file, max(shape), bits or 16), shape)
         except UnreadableImage as error:
             return error
 
     notes, everything = [], files + tests
+    if bits and bits < 16:
+        notes.append(f"16-bit files are read as {bits}-bit (data.bits): white is {2**bits - 1}.")
     with (
         tempfile.TemporaryFile() as cache,
         warnings.catch_warnings(),  # the threads' own would leave each other's filters behind
@@ -156,7 +163,8 @@ def folder(
             raise EBMError(" ".join([f"{count}; at least {FEWEST_IMAGES} are needed.", *notes[:3]]))
         stored = np.memmap(cache, np.uint8, "r", shape=(len(kept), *shape))
     names, labels = np.unique([everything[i].parent.name for i in kept], return_inverse=True)
-    return _split(stored, labels if 1 < len(names) <= len(kept) / 20 else None, seed, tested, notes)
+    classes = labels if 1 < len(names) <= len(kept) / 20 else None
+    return replace(_split(stored, classes, seed, tested, notes), bits=bits)
 
 
 def _shape(files: list[Path], size: Any, colour: bool | None) -> tuple[int, int, int]:

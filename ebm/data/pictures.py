@@ -3,9 +3,10 @@
 import io
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", "
 SUFFIXES |= {".pgm", ".ppm", ".pbm"}
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 GRID_MARGIN = 2
+SENSOR_BITS = (8, 10, 12, 14, 16)  # how many of a 16-bit file's bits a camera or scanner fills
 
 
 class UnreadableImage(EBMError):
@@ -35,16 +37,20 @@ def list_images(folder: str | Path) -> list[Path]:
     folder = Path(folder).expanduser()
     if not folder.exists():
         raise EBMError(f"There is no folder or file {folder}.")
-    found = [
-        path
-        for path in (sorted(folder.rglob("*")) if folder.is_dir() else [folder])
-        if path.suffix.lower() in SUFFIXES
-        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    ]
+    files = _walk(folder, frozenset()) if folder.is_dir() else [folder]
+    found = sorted(path for path in files if path.suffix.lower() in SUFFIXES)
     if not found:
         raise EBMError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}).")
     return found
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Links are followed, except back into a folder on the way here."""
+    if (real := folder.resolve()) in above or not os.access(folder, os.R_OK):
+        return
+    for path in folder.iterdir():
+        if not path.name.startswith((".", "__MACOSX")):
+            yield from _walk(path, above | {real}) if path.is_dir() else [path]
 
 
 @contextmanager
@@ -57,16 +63,61 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise UnreadableImage(f"Cannot read the image {printable(path)}: {reason}.") from error
 
 
-def open_image(path: Path, at_least: int | None = None) -> Image.Image:
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def white_of(image: Image.Image, bits: int) -> int:
+    """The value of white in a grey image of more than 8 bits, if 16-bit files use only `bits`."""
+    if image.mode == "F":
+        return 1
+    return 2**bits - 1 if image.mode.startswith("I;16") else 2**16 - 1  # PNM states its own
+
+
+def bits_used(files: list[Path]) -> int | None:
+    """The depth that holds the brightest pixel of all the 16-bit files; None without any."""
+    brightest = None
+    for file in files:
+        with suppress(UnreadableImage), _opened(file) as image:
+            if image.mode.startswith("I;16"):
+                brightest = max(brightest or 0, int(np.asarray(image).max()))
+    return None if brightest is None else next(bits for bits in SENSOR_BITS if brightest < 2**bits)
+
+
+def open_deep(path: Path) -> Image.Image | None:
+    """Upright and as stored, if it is grey and of more than 8 bits."""
+    with _opened(path) as stored:
+        return ImageOps.exif_transpose(stored) if _is_deep(stored) else None
+
+
+def check_rewritable(path: Path) -> None:
+    """Refuse an image of which a copy would lose pages or bits."""
+    with _opened(path) as stored:
+        # Pillow opens 16-bit colour as 8-bit; only its decoder's arguments tell.
+        decoding = " ".join(str(tile.args) for tile in getattr(stored, "tile", []))
+        deep = r", (?!255\))\d{3,}\)" if stored.format == "PPM" else r";16[BLN]"
+        loses_bits = re.search(deep, decoding) and not _is_deep(stored)
+        # A camera's JPEG may hold a preview as a second frame.
+        pages = 1 if stored.format == "MPO" else getattr(stored, "n_frames", 1)
+    if pages > 1:
+        raise UnreadableImage(f"{printable(path)} has {pages} pages; save each as its own file.")
+    if loses_bits:
+        raise UnreadableImage(
+            f"{printable(path)} has colour or transparency of more than 8 bits, which cannot be "
+            "kept; save it as 8-bit, or as 16-bit grey."
+        )
+
+
+def open_image(path: Path, at_least: int | None = None, bits: int = 16) -> Image.Image:
     """Upright, in RGBA. A large JPEG is decoded at a reduced size, of `at_least` pixels a side."""
     with _opened(path) as stored:
         if at_least:
             stored.draft(None, (2 * at_least, 2 * at_least))
         image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255 rather than scale
+        if _is_deep(image):  # Pillow would clip these to 255 rather than scale
             if image.mode == "I" and stored.format != "PPM":
                 raise ValueError("32-bit integers do not say which value is white")
-            values, top = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
+            values, top = np.asarray(image, np.float32), white_of(image, bits)
             if not ((values >= 0) & (values <= top)).all():
                 raise ValueError(f"its pixels do not run from 0 to {top}")
             image = Image.fromarray((values * (255 / top)).round().astype(np.uint8))
@@ -98,6 +149,10 @@ def tiled(x: np.ndarray, across: int | None = None) -> np.ndarray:
 
 
 def write_png(path: Path, image: Image.Image) -> None:
-    image.save(contents := io.BytesIO(), "PNG")
+    write_image(path, image, "PNG")
+
+
+def write_image(path: Path, image: Image.Image, kind: str) -> None:
+    image.save(contents := io.BytesIO(), kind)
     with replacing(path) as draft:
         draft.write_bytes(contents.getbuffer())
