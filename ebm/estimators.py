@@ -13,13 +13,13 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from ebm import catalog
-from ebm.data.format import Format
 from ebm.data.interpreting import Interpreted, conform, interpret
 from ebm.data.preparing import split_frame
 from ebm.data.spelling import Speller
 from ebm.data.splits import calibration_rows
 from ebm.errors import EBMError
 from ebm.frames import as_frame, in_native_types, is_foreign_table
+from ebm.io.format import Format
 from ebm.training.recipe import Optimization
 from ebm.transforms.conversion import needs_frame, positions
 from ebm.transforms.labels import check_distinct

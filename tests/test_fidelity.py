@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ebm
-from ebm.data.writing import write_table
+from ebm.io.writing import write_table
 from ebm.training.recipe import Optimization
 
 SIZES = ["low", "mid", "high"]
@@ -152,7 +152,7 @@ def test_cells_pass_between_any_two_formats(pair, tmp_path_factory, source, targ
 
 
 def test_parquet_keeps_its_schema_and_index_across_chunks(pair, tmp_path, monkeypatch):
-    monkeypatch.setattr("ebm.data.format.CHUNK_CELLS", 16)
+    monkeypatch.setattr("ebm.io.format.CHUNK_CELLS", 16)
     rows = pd.DataFrame(
         {"x": np.float32([0.1, np.nan, 1, 2]), "n": pd.array([1, 2, None, 4], "Int8")}
     )
@@ -179,7 +179,7 @@ def test_parquet_keeps_its_schema_and_index_across_chunks(pair, tmp_path, monkey
 
 
 def test_a_late_fraction_widens_a_column_of_integers(pair, tmp_path, monkeypatch):
-    monkeypatch.setattr("ebm.data.format.CHUNK_CELLS", 4)
+    monkeypatch.setattr("ebm.io.format.CHUNK_CELLS", 4)
     (source := tmp_path / "in.csv").write_text("x;n\n0,5;20\n1,5;21\n0,25;20,5\n")
     for out in (tmp_path / "out.parquet", tmp_path / "out.csv"):
         command("impute", f"checkpoint={pair}", f"input={source}", f"out={out}")

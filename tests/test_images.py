@@ -14,8 +14,9 @@ from torch import nn
 import ebm
 from ebm.baselines.images import PixelKDE, PrincipalGMM
 from ebm.cli import config, objects
-from ebm.data import images, pictures
+from ebm.data import images
 from ebm.evaluation.critic import coverage, frechet_distance
+from ebm.io import pictures
 from ebm.losses import DenoisingScoreMatching, ExactScoreMatching, SlicedScoreMatching
 from ebm.nets import Conv, make_network
 from ebm.samplers import Flow

@@ -3,11 +3,11 @@ import pandas as pd
 import pytest
 from openpyxl import Workbook, load_workbook
 
-from ebm.data.format import Format
 from ebm.data.interpreting import interpret
-from ebm.data.reading import read_chunks, read_table
-from ebm.data.writing import write_table
 from ebm.errors import EBMError
+from ebm.io.format import Format
+from ebm.io.reading import read_chunks, read_table
+from ebm.io.writing import write_table
 
 CLEAN = "größe,price,kind\n1.5,1200.25,a\n-2.25,3.5,b\n,7,a\n4,1000000,b\n"
 EXPECTED = {"größe": [1.5, -2.25, np.nan, 4], "price": [1200.25, 3.5, 7, 1e6], "kind": list("abab")}
@@ -183,5 +183,5 @@ def test_a_multiple_choice_column_sets_no_decimal_mark(tmp_path, separator):
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "xlsx", "npy"])
 def test_chunks_are_bounded_in_cells(tmp_path, monkeypatch, suffix):
     write_table(path := tmp_path / f"t.{suffix}", [pd.DataFrame(np.eye(10)).add_prefix("c")])
-    monkeypatch.setattr("ebm.data.format.CHUNK_CELLS", 45)
+    monkeypatch.setattr("ebm.io.format.CHUNK_CELLS", 45)
     assert [len(chunk) for chunk in read_chunks(path, Format())] == [4, 4, 2]

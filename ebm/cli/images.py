@@ -14,9 +14,9 @@ from PIL import Image
 
 from ebm.cli.config import Settings
 from ebm.cli.opening import Opened, output_path
-from ebm.data import pictures
 from ebm.errors import EBMError
 from ebm.images import ImageModel
+from ebm.io import pictures
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def _listed(settings: Settings) -> tuple[Path, list[Path], Callable[[Path], Path
 def score(settings: Settings, opened: Opened, rate: float) -> None:
     import pandas as pd
 
-    from ebm.data.writing import write_table
+    from ebm.io.writing import write_table
 
     (source, files, name), model = _listed(settings), opened.model
     out = output_path(settings, opened.stored, source.with_name(f"{source.stem}-scores.csv"))

@@ -49,7 +49,7 @@ def original_splits(stored: dict[str, Any], data: dict[str, Any]) -> Any:
 
 def output_path(settings: Settings, stored: dict[str, Any], default: Path) -> Path:
     """Where to write; never over the input or the training data, nor pictures among them."""
-    from ebm.data import parquet  # brings pandas, which is slow to import
+    from ebm.io import parquet  # brings pandas, which is slow to import
 
     out = Path(settings["out"] or default).expanduser()
     data = stored.get("config", {}).get("data", {})

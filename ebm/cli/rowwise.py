@@ -12,13 +12,13 @@ from torch import Tensor
 
 from ebm.cli.config import Settings
 from ebm.cli.opening import Opened, output_path
-from ebm.data.format import Format
 from ebm.data.interpreting import conform, match
-from ebm.data.reading import arrow_schema, read_chunks
 from ebm.data.retyping import for_output
 from ebm.data.spelling import Speller
-from ebm.data.writing import write_table
 from ebm.errors import EBMError
+from ebm.io.format import Format
+from ebm.io.reading import arrow_schema, read_chunks
+from ebm.io.writing import write_table
 from ebm.transforms.schema import Schema
 
 log = logging.getLogger(__name__)

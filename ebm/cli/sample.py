@@ -5,7 +5,7 @@ import logging
 from ebm.cli import objects
 from ebm.cli.config import Settings
 from ebm.cli.opening import open_checkpoint, output_path
-from ebm.data.writing import write_table
+from ebm.io.writing import write_table
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from ebm.data.cells import looks_numeric
+from ebm.io.cells import looks_numeric
 from ebm.transforms.labels import label_key
 
 TOTAL = r"(grand |sub ?)?(totals?|sum|average|mean|summe|gesamt)( \(.*\))? ?[:*]*"

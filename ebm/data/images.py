@@ -18,10 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ebm.data.pictures import UnreadableImage, bits_used, list_images, open_image, to_pixels
 from ebm.data.splits import calibration_rows, deal, held_out_rows
 from ebm.errors import EBMError
 from ebm.files import replacing
+from ebm.io.pictures import UnreadableImage, bits_used, list_images, open_image, to_pixels
 from ebm.tensors import generator_for
 
 PUBLIC = ("MNIST", "FashionMNIST", "CIFAR10")

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from ebm.data import cells
-from ebm.data.format import Format
 from ebm.data.spelling import Speller, holds_numbers, is_opaque
 from ebm.errors import EBMError
 from ebm.frames import native
+from ebm.io import cells
+from ebm.io.format import Format
 from ebm.transforms.celltypes import CellType, plain_label
 from ebm.transforms.conversion import LARGEST_EXACT_INTEGER
 from ebm.transforms.labels import cased_key, check_distinct, find_columns, label_key

@@ -3,10 +3,10 @@
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from ebm.data import cells
 from ebm.data.interpreting import match
 from ebm.data.spelling import Speller
-from ebm.data.writing import SEPARATORS
+from ebm.io import cells
+from ebm.io.writing import SEPARATORS
 from ebm.transforms.schema import Schema
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype, is_bool_dtype, is_numeric_dtype
 
-from ebm.data import cells
-from ebm.data.format import Format
 from ebm.errors import EBMError
 from ebm.frames import native
+from ebm.io import cells
+from ebm.io.format import Format
 
 SAMPLE_ROWS, FEWEST_ANSWERS = 5000, 20
 NUMBER_OBJECTS = ("integer", "floating", "mixed-integer-float", "decimal")

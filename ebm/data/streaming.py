@@ -11,11 +11,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ebm.data import parquet
-from ebm.data.format import Format
 from ebm.data.interpreting import conform
-from ebm.data.reading import count_cells, read_chunks
 from ebm.data.spelling import Speller
+from ebm.io import parquet
+from ebm.io.format import Format
+from ebm.io.reading import count_cells, read_chunks
 from ebm.transforms.schema import Schema
 
 MOST_CELLS_IN_MEMORY, FEWEST_STREAMED_ROWS = 20_000_000, 100_000

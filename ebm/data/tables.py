@@ -9,16 +9,16 @@ import pandas as pd
 import torch
 
 from ebm.data.footers import without_footer
-from ebm.data.format import Format
 from ebm.data.interpreting import conform, interpret
-from ebm.data.parquet import is_unnamed_index
 from ebm.data.preparing import split_frame
-from ebm.data.reading import read_table
 from ebm.data.spelling import Speller
 from ebm.data.splits import Splits
 from ebm.data.streaming import LargeTable, Pools, row_hashes
 from ebm.errors import EBMError
 from ebm.frames import in_native_types
+from ebm.io.format import Format
+from ebm.io.parquet import is_unnamed_index
+from ebm.io.reading import read_table
 from ebm.transforms.labels import find_columns, label_key
 
 

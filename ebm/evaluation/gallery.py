@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ebm.data.images import ImageSplits
-from ebm.data.pictures import tiled
+from ebm.io.pictures import tiled
 
 NEIGHBOURS, MOST_SEARCHED_VALUES, SEARCH_CHUNK = 3, 2**28, 1024
 WIDTH_INCHES = 10.5

@@ -12,9 +12,9 @@ from typing import Any
 
 import pandas as pd
 
-from ebm.data.cells import ErrorCell
 from ebm.errors import EBMError
 from ebm.frames import arrow_cells, is_arrow
+from ebm.io.cells import ErrorCell
 
 MOST_ROWS, MOST_COLUMNS, MOST_CHARACTERS, MOST_DIGITS = 1_048_575, 16_384, 32_767, 15
 FIRST_YEAR = 1900

@@ -12,10 +12,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ebm.data.cells import ErrorCell
-from ebm.data.format import chunk_rows
 from ebm.errors import EBMError
 from ebm.frames import arrow_cells, as_frame
+from ebm.io.cells import ErrorCell
+from ebm.io.format import chunk_rows
 
 SUFFIXES = (".parquet", ".pq")
 NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"

@@ -11,11 +11,11 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api.types import infer_dtype
 
-from ebm.data import cells, parquet, workbooks
-from ebm.data.format import chunk_rows
 from ebm.errors import EBMError
 from ebm.files import replacing
 from ebm.frames import native
+from ebm.io import cells, parquet, workbooks
+from ebm.io.format import chunk_rows
 
 # What a spreadsheet would run: all that starts like a formula, other than a signed number.
 FORMULA = r"^(\s*(?:[=@]|[+-].*[^\d\s.,eE+%$€£¥'-]|[+-].*[^eE][+-]))"

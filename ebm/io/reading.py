@@ -21,11 +21,11 @@ import pandas as pd
 import pyarrow as pa
 from pandas.io.common import get_handle
 
-from ebm.data import parquet, workbooks
-from ebm.data.cells import looks_numeric, unescape
-from ebm.data.format import HEAD_LINES, Format, chunk_rows
-from ebm.data.layout import Layout, find_layout, find_separator, records
 from ebm.errors import EBMError
+from ebm.io import parquet, workbooks
+from ebm.io.cells import looks_numeric, unescape
+from ebm.io.format import HEAD_LINES, Format, chunk_rows
+from ebm.io.layout import Layout, find_layout, find_separator, records
 
 HEAD_BYTES, MOST_BYTES_READ_WHOLE = 2**22, 2**31
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ebm.data.cells import is_missing, looks_numeric
 from ebm.errors import EBMError
+from ebm.io.cells import is_missing, looks_numeric
 
 if TYPE_CHECKING:
     from _csv import Reader

@@ -1,0 +1,1 @@
+"""Bytes to frames and pictures, and back. Nothing here knows of models."""
