@@ -55,7 +55,7 @@ def test_evaluate_repeats_the_runs_metrics(shop_run, tmp_path):
 def test_samples_are_valid_rows(shop_run, tmp_path):
     command("sample", f"checkpoint={shop_run}", "n=2000", f"out={tmp_path / 's.parquet'}", "seed=0")
     drawn = pd.read_parquet(tmp_path / "s.parquet")
-    assert list(drawn) == ["kind", "size", "mass (kg)", "count", "<b>$tip$", "site"]
+    assert list(drawn) == ["day", "kind", "size", "mass (kg)", "count", "<b>$tip$", "site"]
     assert set(drawn["kind"]) == {"crate", "tin", "=sack"} and set(drawn["site"]) == {7}
     assert drawn["count"].dtype == int and drawn["count"].min() == 0
     assert drawn["mass (kg)"].equals(drawn["mass (kg)"].round(1))

@@ -25,6 +25,8 @@ def run(settings: Settings) -> None:
             if not column.is_text:
                 for side, end in (("lower", imputed.lower), ("upper", imputed.upper)):
                     cells = np.where(empty[:, j], labels_of(column, end[:, j]), np.nan)
+                    if chunk.schema.temporal(j):
+                        cells = chunk.dates_like(j, cells)
                     ends[f"{column.name}_{side}"] = cells
         chunk.add(ends)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from torch import Tensor
 
@@ -16,9 +17,11 @@ from ebm.data.interpreting import conform, match
 from ebm.data.retyping import for_output
 from ebm.data.spelling import Speller
 from ebm.errors import EBMError
+from ebm.frames import native
 from ebm.io.format import Format
 from ebm.io.reading import arrow_schema, read_chunks
 from ebm.io.writing import write_table
+from ebm.transforms import temporal
 from ebm.transforms.schema import Schema
 
 log = logging.getLogger(__name__)
@@ -37,6 +40,12 @@ class Chunk:
         written = self.schema.written_into(modelled, values, where)
         for j in where.any(0).nonzero()[:, 0].tolist():
             self.cells[names[j]] = written.iloc[:, j]
+
+    def dates_like(self, j: int, seconds: np.ndarray) -> Any:
+        """`seconds`, which may have gaps, in the type and spelling of the file's column j."""
+        own = native(self.cells[match(self.cells, self.schema)[j]])
+        kind = temporal.type_like(own, self.schema.cell_types[j])
+        return temporal.from_seconds(np.nan_to_num(seconds), kind).mask(np.isnan(seconds))
 
     def add(self, columns: dict[str, Any]) -> None:
         if taken := [name for name in columns if name in self.cells]:

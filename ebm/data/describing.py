@@ -1,6 +1,7 @@
 """The schema of a frame of numbers and labels."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,19 @@ def describe_columns(
         if (seen := series.dropna()).empty:
             left_out[str(name)] = "empty in the training rows"
         else:
-            columns.append(_describe_column(str(name), seen, kinds.get(str(name))))
+            column = _describe_column(str(name), seen, kinds.get(str(name)))
+            columns.append(_on_its_grid(column, (types or {}).get(column.name, {})))
     known = {column.name: (types or {}).get(column.name, {}) for column in columns}
     return Schema(columns, types=known), left_out
+
+
+def _on_its_grid(column: Column, cell_type: dict[str, Any]) -> Column:
+    """A date stands for its whole day, even if no date recurs to show it."""
+    unit = float(cell_type.get("unit", 1))
+    if column.kind != "integer" or column.step >= unit:
+        return column
+    width = max(column.atom_width, unit) if column.atoms else 0.0
+    return replace(column, step=unit, origin=0.0, atom_width=width)
 
 
 def _describe_column(name: str, seen: pd.Series, kind: str | None) -> Column:

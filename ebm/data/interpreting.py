@@ -13,6 +13,7 @@ from ebm.errors import EBMError
 from ebm.frames import native
 from ebm.io import cells
 from ebm.io.format import Format
+from ebm.transforms import temporal
 from ebm.transforms.celltypes import CellType, plain_label
 from ebm.transforms.conversion import LARGEST_EXACT_INTEGER
 from ebm.transforms.labels import cased_key, check_distinct, find_columns, label_key
@@ -51,6 +52,8 @@ def interpret(frame: pd.DataFrame, form: Format, kinds: Mapping[str, str]) -> In
         if infer_dtype(column) == "string":
             column = _merged(column, declared=cell_type.dtype == "category")
             notes += _merges(name, native(series), column)
+        if cell_type.temporal:
+            notes.append(f"{name!r} holds {cell_type.temporal}s, which are modelled in seconds.")
         kept[name] = column.array
         types[name] = replace(cell_type, label=plain_label(label)).stored()
     return Interpreted(pd.DataFrame(kept, frame.index.get_level_values(0)), left_out, types, notes)
@@ -60,6 +63,8 @@ def _column(original: pd.Series, kind: str | None, speller: Speller) -> tuple[pd
     series = native(original)
     if is_opaque(series):
         raise Unusable("binary or nested values")
+    if kind != "categorical" and (found := _temporal_column(series, speller)):
+        return found
     cell_type = CellType.of(original)
     numeric = speller.is_numeric(series) if kind is None else kind != "categorical"
     if numeric:
@@ -79,6 +84,22 @@ def _column(original: pd.Series, kind: str | None, speller: Speller) -> tuple[pd
         if why:
             raise Unusable(why)
     return column, cell_type
+
+
+def _temporal_column(series: pd.Series, speller: Speller) -> tuple[pd.Series, CellType] | None:
+    if holds_numbers(series) or series.dtype == "category" or series.isna().all():
+        return None
+    series, spelling = speller.without_gap_words(series), None
+    if not temporal.typed_kind(series):
+        if speller.is_numeric(series):
+            return None
+        series = speller.text(series)
+        if not (spelling := temporal.find_spelling(series, speller.form.day_first)):
+            return None
+    cell_type, seconds = temporal.described(series, spelling)
+    if (wrong := series.notna() & pd.isna(seconds)).any():
+        raise Unusable(f"dates or times in more than one spelling: {cells.quote(series[wrong])}")
+    return pd.Series(seconds, series.index), cell_type
 
 
 def _digits(series: pd.Series, numbers: pd.Series, speller: Speller) -> pd.Series | None:
@@ -147,8 +168,6 @@ def _why_not_numbers(name: str, seen: pd.Series) -> str | None:
 
 def _why_not_labels(seen: pd.Series) -> str | None:
     text = seen.astype("string")
-    if text.str.fullmatch(cells.DATE).mean() > 0.9:
-        return "dates or times"
     if text.str.fullmatch(SENTENCE).mean() > 0.8 and len(text) < 10 * text.nunique():
         return "free text"
     if not _are_few(text.nunique(), len(text)):
@@ -181,7 +200,9 @@ def conform(frame: pd.DataFrame, schema: Schema, speller: Speller) -> pd.DataFra
     ):
         if is_opaque(series := native(frame[name])):
             raise EBMError(f"Column {name!r} holds binary or nested values, unlike in training.")
-        if kind.is_code:
+        if kind.temporal:
+            read[column.name] = speller.seconds(series, kind)
+        elif kind.is_code:
             read[column.name] = speller.text(series)
         elif column.is_text:
             read[column.name] = speller.labels(series, column.levels)

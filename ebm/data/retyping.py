@@ -18,8 +18,12 @@ def for_output(
     if is_text_file and suffix not in SEPARATORS:
         for name, text in frame.items():
             result[name] = text.mask(text == "").str.replace(r"^'([=+@-])", r"\1", regex=True)
-    for column, name in zip(schema.columns, match(frame, schema), strict=True):
-        series = frame[name]
+    for j, name in enumerate(match(frame, schema)):
+        column, series = schema.columns[j], frame[name]
+        if schema.temporal(j):  # dates keep their spelling
+            if series.dtype == object and suffix == ".parquet":
+                result[name] = speller.without_gap_words(series)
+            continue
         mixed = series.dtype == object and infer_dtype(series) in ("mixed", "mixed-integer")
         # In a workbook each cell has a type of its own, so its cells can stay as they are.
         if column.is_text or not (is_text_file or (mixed and suffix != ".xlsx")):

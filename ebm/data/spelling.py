@@ -10,6 +10,8 @@ from ebm.errors import EBMError
 from ebm.frames import native
 from ebm.io import cells
 from ebm.io.format import Format
+from ebm.transforms import temporal
+from ebm.transforms.celltypes import CellType
 
 SAMPLE_ROWS, FEWEST_ANSWERS = 5000, 20
 NUMBER_OBJECTS = ("integer", "floating", "mixed-integer-float", "decimal")
@@ -42,6 +44,7 @@ class Speller:
         self.sample = frame[:: len(frame) // SAMPLE_ROWS + 1]
         self._shares: dict[str, dict[str, float]] = {}
         self._choices: set[str] = set()
+        self._spellings: dict[str, str] = {}
 
     def text(self, series: pd.Series, missing: frozenset[str] = cells.MISSING_NUMBER) -> pd.Series:
         return cells.as_text(native(series), missing | self.extra)
@@ -129,6 +132,29 @@ class Speller:
             marks = pd.to_numeric(pd.Series(sorted(self.extra), dtype=object), errors="coerce")
             numbers = np.where(np.isin(numbers, marks), np.nan, numbers)
         return pd.Series(numbers, series.index)
+
+    def without_gap_words(self, series: pd.Series) -> pd.Series:
+        """A workbook's dates may have words such as NA among them."""
+        return series.mask(self.text(series).isna()) if series.dtype == object else series
+
+    def seconds(self, series: pd.Series, trained: CellType) -> pd.Series:
+        """A column that held dates, times or durations in training."""
+        series = self.without_gap_words(native(series))
+        if temporal.typed_kind(series) or (text := self.text(series)).isna().all():
+            series = series if temporal.typed_kind(series) else text
+            return pd.Series(temporal.to_seconds(series, trained), series.index)
+        if series.name not in self._spellings:
+            found = temporal.spelling_for(text, trained, self.form.day_first)
+            suited = found and temporal.suits(found, trained)
+            self._spellings[series.name] = found if found and suited else ""
+        spelling = self._spellings[series.name]
+        seconds = pd.Series(temporal.parsed(text, spelling) if spelling else np.nan, text.index)
+        if (wrong := text.notna() & seconds.isna()).any():
+            raise EBMError(
+                f"Column {series.name!r} needs a {trained.temporal} in one spelling throughout, "
+                f"but {cells.quote(text[wrong])}."
+            )
+        return seconds
 
     def labels(self, series: pd.Series, known: Iterable[object] | None = None) -> pd.Series:
         """Among two-letter codes, or if the `known` labels hold it, NA is a label and not a gap."""

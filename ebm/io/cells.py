@@ -1,4 +1,4 @@
-"""How people spell numbers, empty cells and dates."""
+"""How people spell numbers and empty cells."""
 
 import re
 from collections.abc import Iterable
@@ -34,11 +34,6 @@ MISSING = frozenset(
 )
 # Among numbers these mean "no value"; among words they may be a category.
 MISSING_NUMBER = MISSING | {"-", "--", "\u2013", "\u2014", "none", "missing", "unknown"}
-MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-DATE = (
-    rf"(?i)(\d{{1,4}}([-/.]\d{{1,2}}[-/.]|[- ]{MONTH}[- ])\d{{1,4}}|{MONTH} \d{{1,2}},? \d{{4}}"
-    r"|\d{4}-\d\d|\d{1,2}:\d\d(:\d\d)?)([T ,].*)?"
-)
 # Rewrites, in order, that leave only a sign, digits, marks and an exponent.
 TIDYING = (
     (r"[$€£¥%]", ""),

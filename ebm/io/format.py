@@ -23,10 +23,13 @@ class Format:
     skip_rows: int | None = None
     sheet: str | None = None  # of a workbook, or the array of an NPZ file
     missing: list[str] = field(default_factory=list)  # more spellings of an empty cell
+    day_first: bool | None = None  # in dates such as 01/02/2024
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise EBMError(f"data.decimal must be '.' or ',', not {self.decimal!r}.")
+        if self.day_first not in (None, True, False):
+            raise EBMError(f"data.day_first must be true or false, not {self.day_first!r}.")
         if self.header not in (None, True, False):
             raise EBMError(f"data.header must be true or false, not {self.header!r}.")
         if not isinstance(self.skip_rows or 0, int) or (self.skip_rows or 0) < 0:

@@ -24,9 +24,15 @@ class CellType:
     categories: list[Any] | None = None  # of a Categorical, or the labels of a mixed column
     categories_dtype: str = ""
     ordered: bool = False
-    places: int = 0  # of Decimals
+    places: int = 0  # of Decimals, or of seconds in text
     is_code: bool = False  # digits that name a category
     width: int = 0  # of numbers that are padded with zeros
+    temporal: str | None = None  # date, datetime, time or duration; the model then sees seconds
+    unit: float = 1.0  # their resolution, in seconds
+    zone: str = ""
+    spelling: str = ""  # as text: a format for strftime, or a key of `temporal.DURATIONS`
+    offset: str = ""  # what ends such text, such as Z or +01:00
+    padded: bool = True  # 01/02 rather than 1/2
 
     @classmethod
     def of(cls, series: Any) -> "CellType":

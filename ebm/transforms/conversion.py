@@ -14,6 +14,7 @@ from torch import Tensor
 from ebm.errors import EBMError
 from ebm.frames import arrow_cells, as_frame, is_arrow, like, native
 from ebm.tensors import as_rows
+from ebm.transforms import temporal
 from ebm.transforms.celltypes import CellType, as_categorical
 from ebm.transforms.columns import UNSEEN, Column
 from ebm.transforms.labels import KEYS, code_key, find_columns, find_labels
@@ -27,7 +28,7 @@ LARGEST_EXACT_INTEGER = 2**53
 def needs_frame(schema: "Schema") -> bool:
     """Whether some column's cells are more than numbers."""
     pairs = zip(schema.columns, schema.cell_types, strict=True)
-    return any(column.is_text or kind.width for column, kind in pairs)
+    return any(column.is_text or kind.width or kind.temporal for column, kind in pairs)
 
 
 def column_labels(schema: "Schema") -> list[Any]:
@@ -68,7 +69,9 @@ def to_values(schema: "Schema", data: Any) -> Tensor:
         if values[:, j].isinf().any():
             raise EBMError(f"Column {column.name!r} holds an infinite value.")
         if column.levels and not column.is_text:
-            values[:, j] = _numeric_codes(column, values[:, j])
+            values[:, j] = _numeric_codes(
+                column, values[:, j], 1e-15 if schema.temporal(j) else 1e-6
+            )
     return values
 
 
@@ -83,6 +86,11 @@ def _from_series(column: Column, kind: CellType, series: Any) -> Tensor:
         found = find_labels(labels, column.levels, (*KEYS, code_key) if kind.is_code else KEYS)
         table = np.array([*(j if j >= 0 else UNSEEN for j in found), math.nan])
         return torch.from_numpy(table[codes])
+    if kind.temporal:
+        try:
+            return torch.tensor(temporal.to_seconds(series, kind))
+        except EBMError as error:
+            raise EBMError(f"Column {column.name!r}: {error}") from error
     try:
         if series.dtype == "category":
             series = series.astype(object)
@@ -91,10 +99,10 @@ def _from_series(column: Column, kind: CellType, series: Any) -> Tensor:
         raise EBMError(f"Column {column.name!r} must hold numbers: {error}") from error
 
 
-def _numeric_codes(column: Column, cells: Tensor) -> Tensor:
+def _numeric_codes(column: Column, cells: Tensor, tolerance: float) -> Tensor:
     levels = cells.new_tensor(column.levels)
     nearest = torch.bucketize(cells.contiguous(), (levels[1:] + levels[:-1]) / 2)
-    known = torch.isclose(cells, levels[nearest], rtol=1e-6, atol=0)
+    known = torch.isclose(cells, levels[nearest], rtol=tolerance, atol=0)
     return torch.where(cells.isnan(), cells, torch.where(known, nearest, UNSEEN))
 
 
@@ -108,6 +116,10 @@ def _narrowed(column: Column, labels: np.ndarray) -> np.ndarray:
         return labels
     whole = (labels == labels.round()).all() and (abs(labels) < LARGEST_EXACT_INTEGER).all()
     return labels.astype(np.int64) if whole else labels
+
+
+def _cast(kind: CellType, labels: np.ndarray) -> Any:
+    return temporal.from_seconds(labels, kind) if kind.temporal else kind.cast(labels)
 
 
 def to_array(schema: "Schema", values: Tensor) -> Any:
@@ -129,7 +141,7 @@ def to_series(schema: "Schema", values: Tensor) -> dict[str, Any]:
         labels = labels_of(column, cells)
         if not column.levels:
             labels = kind.clip(labels)
-        series[column.name] = kind.cast(_narrowed(column, labels))
+        series[column.name] = _cast(kind, _narrowed(column, labels))
     return series
 
 
@@ -159,7 +171,7 @@ def _written_into_array(schema: "Schema", data: Any, values: Tensor, where: Tens
         if (chosen := where[:, j]).any():
             labels = _narrowed(column, labels_of(column, values[chosen, j]))
             if result.dtype == object:
-                labels = schema.cell_types[j].cast(labels).to_numpy(object)
+                labels = _cast(schema.cell_types[j], labels).to_numpy(object)
             result[chosen.numpy(), j] = labels
     return result
 
@@ -170,7 +182,12 @@ def with_cells(series: Any, chosen: np.ndarray, labels: np.ndarray, trained: Cel
 
     if is_arrow(series):
         return _with_arrow_cells(series, chosen, labels, trained)
-    if series.dtype == "category":
+    if trained.temporal:
+        series = series.astype(object) if series.dtype == "category" else series
+        new = temporal.from_seconds(labels, temporal.type_like(series, trained))
+        if temporal.typed_kind(series) and series.dtype.kind in "mM":
+            new = new.astype(series.dtype)
+    elif series.dtype == "category":
         new = as_categorical(labels, series.dtype)
         series = series.cat.set_categories(new.cat.categories)
     else:

@@ -59,6 +59,10 @@ class Schema:
     def is_binary(self) -> bool:
         return all(len(column.levels) == 2 for column in self.axes)
 
+    def temporal(self, j: int) -> str | None:
+        """One of date, datetime, time and duration, if column j's values are seconds."""
+        return self.cell_types[j].temporal
+
     def values(self, data: Any) -> Tensor:
         """From a pandas, polars or Arrow table, matched by name, or from an array, in order."""
         return conversion.to_values(self, data)
