@@ -60,3 +60,7 @@ def test_commands_use_the_columns_own_spelling(tmp_path):
     filled = pd.read_csv(tmp_path / "in-imputed.csv")
     ends = pd.to_datetime(filled.loc[1, ["day_lower", "day", "day_upper"]], format="%d/%m/%Y")
     assert filled["day"][0] == "01/02/2024" and ends.is_monotonic_increasing
+
+    source.write_text("day,x\n1-2-2024,0.5\n,0.1\n")  # unlike training, and ambiguous
+    command("impute", f"checkpoint={saved}", f"input={source}", "data.day_first=false")
+    assert pd.read_csv(tmp_path / "in-imputed.csv")["day"].str.fullmatch(r"\d+-\d+-\d{4}").all()

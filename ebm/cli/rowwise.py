@@ -14,7 +14,7 @@ from torch import Tensor
 from ebm.cli.config import Settings
 from ebm.cli.opening import Opened, output_path
 from ebm.data.interpreting import conform, match
-from ebm.data.retyping import for_output
+from ebm.data.retyping import as_spelt_in, for_output
 from ebm.data.spelling import Speller
 from ebm.errors import EBMError
 from ebm.frames import native
@@ -69,8 +69,9 @@ def stream(settings: Settings, opened: Opened, suffix: str, work: Callable[[Chun
         for cells in read_chunks(source, form):
             speller = speller or Speller(cells, form)
             rows = conform(cells, schema, speller)
+            spelt = as_spelt_in(cells, schema, speller)
             cells = for_output(cells, rows, schema, speller, out.suffix.lower())
-            chunk = Chunk(cells.reset_index(drop=True), rows.reset_index(drop=True), schema)
+            chunk = Chunk(cells.reset_index(drop=True), rows.reset_index(drop=True), spelt)
             work(chunk)
             count += len(cells)
             yield chunk.cells

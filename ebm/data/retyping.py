@@ -1,5 +1,7 @@
 """Text and workbooks have no column types. Give their cells the ones that an output needs."""
 
+from dataclasses import replace
+
 import pandas as pd
 from pandas.api.types import infer_dtype
 
@@ -7,6 +9,7 @@ from ebm.data.interpreting import match
 from ebm.data.spelling import Speller
 from ebm.io import cells
 from ebm.io.writing import SEPARATORS
+from ebm.transforms import temporal
 from ebm.transforms.schema import Schema
 
 
@@ -35,6 +38,20 @@ def for_output(
             digits = cells.with_point(cells.tidy(series), ",")
             result[name] = series.where(rows[column.name].isna(), digits)
     return result
+
+
+def as_spelt_in(frame: pd.DataFrame, schema: Schema, speller: Speller) -> Schema:
+    """The schema with this file's spelling of dates, which new cells must share."""
+    types = dict(schema.types)
+    for name, kind, own in zip(schema.names, schema.cell_types, match(frame, schema), strict=True):
+        if (spelling := speller.spellings.get(own)) and spelling != kind.spelling:
+            text = speller.text(frame[own])
+            if text.notna().any():
+                kind = replace(
+                    temporal.described(text, spelling)[0], unit=kind.unit, temporal=kind.temporal
+                )
+            types[name] = replace(kind, spelling=spelling).stored()
+    return replace(schema, types=types)
 
 
 def _numbers(text: pd.Series, numbers: pd.Series, whole: bool) -> pd.Series:

@@ -44,7 +44,7 @@ class Speller:
         self.sample = frame[:: len(frame) // SAMPLE_ROWS + 1]
         self._shares: dict[str, dict[str, float]] = {}
         self._choices: set[str] = set()
-        self._spellings: dict[str, str] = {}
+        self.spellings: dict[str, str] = {}  # of the columns of dates and times
 
     def text(self, series: pd.Series, missing: frozenset[str] = cells.MISSING_NUMBER) -> pd.Series:
         return cells.as_text(native(series), missing | self.extra)
@@ -143,11 +143,11 @@ class Speller:
         if temporal.typed_kind(series) or (text := self.text(series)).isna().all():
             series = series if temporal.typed_kind(series) else text
             return pd.Series(temporal.to_seconds(series, trained), series.index)
-        if series.name not in self._spellings:
+        if series.name not in self.spellings:
             found = temporal.spelling_for(text, trained, self.form.day_first)
             suited = found and temporal.suits(found, trained)
-            self._spellings[series.name] = found if found and suited else ""
-        spelling = self._spellings[series.name]
+            self.spellings[series.name] = found if found and suited else ""
+        spelling = self.spellings[series.name]
         seconds = pd.Series(temporal.parsed(text, spelling) if spelling else np.nan, text.index)
         if (wrong := text.notna() & seconds.isna()).any():
             raise EBMError(

@@ -132,6 +132,8 @@ def as_text(value: Any) -> str:
     """For a format that has no type for the value."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
+    if isinstance(value, timedelta):  # Python's own spelling changes at one day
+        return str(pd.Timedelta(value))
     if isinstance(value, list | dict):
         return json.dumps(value, default=as_text, ensure_ascii=False)
     return format(value, "f") if isinstance(value, Decimal) else str(value)
