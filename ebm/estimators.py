@@ -23,6 +23,7 @@ from ebm.io.format import Format
 from ebm.training.recipe import Optimization
 from ebm.transforms.conversion import needs_frame, positions
 from ebm.transforms.labels import check_distinct
+from ebm.transforms.schema import Schema
 
 CALIBRATION_SHARE, MOST_CALIBRATION_ROWS = 0.15, 1999
 # Ranking rows needs a rougher density than likelihood does.
@@ -38,17 +39,7 @@ def _chosen(group: str, value: Any) -> Any:
     return catalog.named(group, value) if group == "model" else catalog.named(group, value)()
 
 
-def _plain(value: Any) -> Any:
-    """A parameter search hands over NumPy's scalars, which a checkpoint cannot hold."""
-    return value.item() if isinstance(value, np.generic) else value
-
-
 class _Energy(BaseEstimator):
-    # For detectors that were pickled before they took these.
-    noise: Any = "auto"
-    transform_kind = "auto"
-    optimization: Optimization | None = None
-
     def __init__(
         self,
         model: Any = "mlp",
@@ -86,7 +77,8 @@ class _Energy(BaseEstimator):
         if not reset and needs_frame(self.density_.schema):
             return X
         X = X.detach().cpu() if isinstance(X, torch.Tensor) else X
-        return validate_data(self, X, reset=reset, dtype=np.float64, ensure_all_finite="allow-nan")
+        options = {"dtype": np.float64, "ensure_all_finite": "allow-nan", "allow_nd": True}
+        return validate_data(self, X, reset=reset, **options)
 
     def _rows(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -110,8 +102,8 @@ class _Energy(BaseEstimator):
         if isinstance(X, pd.DataFrame):
             read = interpret(X.reset_index(drop=True), Format(), {})
         else:
-            names = [f"column_{j + 1}" for j in range(X.shape[1])]
-            read = Interpreted(pd.DataFrame(X, columns=names), {}, {}, [])
+            names = Schema.of_shape(X.shape[1:]).names
+            read = Interpreted(pd.DataFrame(X.reshape(len(X), -1), columns=names), {}, {}, [])
         weights = _check_sample_weight(
             sample_weight, read.frame, dtype=np.float64, ensure_non_negative=True
         )
@@ -130,19 +122,18 @@ class _Energy(BaseEstimator):
             weights=torch.tensor(weights),
             test_rows=min(held, MOST_CALIBRATION_ROWS),
             types=read.types,
+            schema=Schema.of_shape(X.shape[1:]) if X.ndim > 2 else None,
         )
         if splits.left_out and not isinstance(X, pd.DataFrame):
-            raise EBMError(f"These columns hold no values: {', '.join(splits.left_out)}.")
+            raise EBMError(f"These columns hold too few values: {', '.join(splits.left_out)}.")
         parts = {
             group: _chosen(group, getattr(self, group)) for group in ("model", "loss", "noise")
         }
-        optimization = self.optimization or Optimization()
-        settings = {name: _plain(value) for name, value in vars(optimization).items()}
         chosen = plan.Plan(
             transform=self.transform_kind,
-            optimization=replace(optimization, **settings),
+            optimization=self.optimization or Optimization(),
             seed=seed,
-            max_steps=_plain(self.max_steps),
+            max_steps=self.max_steps,
             most_default_steps=most_steps,
             device=fit.make_trainer(accelerator=self.accelerator).strategy.root_device.type,
             **parts,
@@ -153,7 +144,7 @@ class _Energy(BaseEstimator):
             fit.finish(module, anchor=self.max_steps is None),
             read.left_out | splits.left_out,
         )
-        self.notes_ = read.notes
+        self.notes_ = [*read.notes, *splits.notes]
         self.density_.schema = replace(splits.schema, named=isinstance(X, pd.DataFrame))
 
 
@@ -172,7 +163,7 @@ class DensityEstimator(DensityMixin, _Energy):
     ----------
     density_ : the fitted `ebm.Density`, which also imputes, denoises and clusters
     left_out_ : the DataFrame columns that were not modelled, each with the reason
-    notes_ : a line for each set of spellings that was taken for one category
+    notes_ : a line for each set of spellings taken for one category, and for wild cells
     """
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:

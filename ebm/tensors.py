@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import math
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, TypeVar, cast
@@ -19,10 +20,11 @@ Moved = TypeVar("Moved")
 _GLOBAL_STREAM = threading.RLock()
 
 
-def as_rows(x: Any, columns: int | None = None) -> Tensor:
+def as_rows(x: Any, columns: int | None = None, shape: Sequence[int] = ()) -> Tensor:
     """`x` as float64 of shape (rows, columns) on the CPU.
 
-    A vector is one column, unless `columns` says that it must be one row.
+    A vector is one column, unless `columns` says that it must be one row. Rows of the given
+    `shape` are flattened.
     """
     if isinstance(x, Tensor):
         rows = x.detach().to("cpu", torch.float64)
@@ -36,6 +38,8 @@ def as_rows(x: Any, columns: int | None = None) -> Tensor:
             rows = torch.from_numpy(np.array(x, dtype=np.float64, order="C"))
         except (TypeError, ValueError) as error:
             raise EBMError(f"Expected an array of numbers: {error}") from error
+    if shape and rows.shape[-len(shape) :] == tuple(shape):
+        rows = rows.reshape(-1, math.prod(shape))
     if rows.ndim < 2:
         rows = rows.reshape(-1, 1) if columns in (None, 1) else rows.reshape(1, -1)
     if rows.ndim != 2 or columns not in (None, rows.shape[1]):

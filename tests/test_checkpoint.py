@@ -34,11 +34,13 @@ def test_the_other_kinds_of_format_1_still_open_whole(kind):
     assert model.sample(2, seed=0).shape[1:] == known["x"].shape[1:]
 
 
-def test_a_run_folder_of_format_1_still_resumes(tmp_path):
-    run = shutil.copytree(FIXTURES / "format-1-run", tmp_path / "run")
+@pytest.mark.parametrize("name", ["format-1-run", "format-1-table-run"])
+def test_a_run_folder_of_format_1_still_resumes(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(run := shutil.copytree(FIXTURES / name, tmp_path / "run"))
     command("train", f"resume={run}")
+    command("evaluate", f"checkpoint={run}")
     found = torch.load(run / "last.ckpt")["progress"]
-    expected = torch.load(FIXTURES / "format-1-run-ending.pt")
+    expected = torch.load(FIXTURES / f"{name}-ending.pt")
     assert found["steps_done"] == 30
     torch.testing.assert_close(found["weights"], expected, atol=1e-4, rtol=0)
 

@@ -191,3 +191,13 @@ def test_a_conditional_network_trains_and_samples():
     assert (drawn.mean(), drawn.std()) == pytest.approx((1, 0.3), abs=0.1)
     chains = ebm.samplers.run_chains(Shifted(), x * 0, ebm.samplers.HMC(), 20, context=9 * context)
     assert (chains.draws[0] - 9 * context).std() == pytest.approx(1, abs=0.06)
+
+
+def test_shaped_rows_from_an_npy_file_keep_their_shape():
+    np.save("rows.npy", x := np.random.default_rng(0).normal(size=(100, 2, 2)) * [1, 5])
+    command("train", "data=table", "data.path=rows.npy", "trainer.max_steps=5", "out=run")
+    command("sample", "checkpoint=run", "n=3", "out=drawn.npy")
+    assert np.load("drawn.npy").shape == (3, 2, 2)
+    assert ebm.load("run").latent.transform.kind == "isotropic"
+    fitted = ebm.DensityEstimator(max_steps=2, random_state=0).fit(x)
+    assert fitted.sample(3).shape == (3, 2, 2) and fitted.score_samples(x).shape == (100,)

@@ -160,7 +160,7 @@ def misplaced(source, layer, package="ebm"):
             return inner in LAYERS[: LAYERS.index(layer) + 1]
         if top in ("hydra", "omegaconf"):
             return layer == "cli"
-        return top in LIGHT or LAYERS.index(layer) > LAYERS.index("density")
+        return top in LIGHT or layer == "io" or LAYERS.index(layer) > LAYERS.index("models")
 
     return [name for name in imports(source, package) if not is_allowed(*name.split("."))]
 

@@ -41,6 +41,8 @@ def is_location(key: str) -> bool:
 
 
 def original_splits(stored: dict[str, Any], data: dict[str, Any]) -> Any:
+    if stored.get("split_rules") == 1 and data["_target_"] == "ebm.data.tables.table":
+        data = data | {"format_1": checkpoint.decoded(stored["model"]["schema"])}
     splits = objects.build(data)
     if splits.fingerprint() != stored["fingerprint"]:
         raise EBMError("The data have changed since this run was trained, so its splits are gone.")

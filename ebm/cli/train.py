@@ -77,7 +77,10 @@ def _run(settings: Settings, held: ExitStack) -> float:
     out = folder or team.share(lambda: folders.claim(config["out"], held))
     _settle(config, module, out)
     options |= _lightning_extras(extras, module, out)
-    _train(module, {"config": config, "fingerprint": fingerprint}, options, every, device)
+    record = {"config": config, "fingerprint": fingerprint}
+    if stored and "split_rules" in stored:
+        record["split_rules"] = stored["split_rules"]
+    _train(module, record, options, every, device)
     return module.verdict.merit
 
 

@@ -12,6 +12,7 @@ from ebm.data.preparing import split_frame
 from ebm.data.reading import Format
 from ebm.data.splits import Splits
 from ebm.errors import EBMError
+from ebm.transforms.schema import Schema
 
 
 def make_splits(
@@ -19,17 +20,18 @@ def make_splits(
 ) -> Splits:
     """Split rows as `data=table` splits a file's: a tenth each for validation and testing.
 
-    `rows` is a DataFrame, which may hold categories and gaps, or an array of shape (n, d) or (n,).
+    `rows` is a DataFrame, which may hold categories and gaps, or an array (n, *shape).
     `types` maps a column's name to continuous, rounded, integer or categorical.
     """
+    schema = None
     if not isinstance(rows, pd.DataFrame):
-        values = np.asarray(rows)
-        if values.ndim not in (1, 2):
-            raise EBMError(f"The rows must have shape (n, d) or (n,), not {values.shape}.")
-        rows = pd.DataFrame(values).rename(columns=lambda j: f"column_{j + 1}")
+        values = np.atleast_1d(rows)
+        schema = Schema.of_shape(values.shape[1:]) if values.ndim > 2 else None
+        rows = pd.DataFrame(values.reshape(len(values), -1))
+        rows = rows.rename(columns=lambda j: f"column_{j + 1}")
     cells, kinds = rows.reset_index(drop=True).rename(columns=str), dict(types or {})
     if absent := kinds.keys() - set(cells.columns):
         raise EBMError(f"No column named {min(absent)!r}.")
-    frame, unusable = interpret(cells, Format(), kinds)
-    splits = split_frame(frame, seed, kinds)
-    return replace(splits, left_out=unusable | splits.left_out)
+    read = interpret(cells, Format(), kinds)
+    splits = split_frame(read.frame, seed, kinds, types=read.types, schema=schema)
+    return replace(splits, left_out=read.left_out | splits.left_out)

@@ -1,6 +1,6 @@
 """From a frame of numbers and labels to training, validation and test rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -41,13 +41,15 @@ def split_frame(
     test: Any = None,
     test_rows: int | None = None,
     types: Mapping[str, dict[str, Any]] | None = None,
+    schema: Schema | None = None,
+    find_copies: Callable[[Tensor], Tensor] = copy_groups,
 ) -> Splits:
-    """Split a frame of floats and labels, and describe its columns from the training rows alone.
+    """Split a frame of floats and labels, and describe its columns unless `schema` does.
 
     `val` and `test`, if given, take the schema and return a frame that is then used whole.
     """
     if not frame.shape[1]:
-        raise EBMError("No column can be modelled: all are empty, identifiers, dates or free text.")
+        raise EBMError("No column can be modelled: all are empty, identifiers or free text.")
     check_width(frame)
     weights = torch.ones(len(frame), dtype=torch.float64) if weights is None else weights
     usable = frame.notna().any(axis=1).to_numpy() & (weights > 0).numpy()
@@ -57,8 +59,9 @@ def split_frame(
             f"Found {n} sample(s) to learn from; at least {FEWEST_ROWS} rows are needed."
         )
     generator = generator_for(seed, "data")
-    labels = copy_groups(torch.tensor(np.stack([c.factorize()[0] for _, c in frame.items()], 1)))
-    frame, notes = without_wild_cells(frame)
+    labels = find_copies(torch.tensor(np.stack([c.factorize()[0] for _, c in frame.items()], 1)))
+    screened = schema is None
+    frame, notes = without_wild_cells(frame) if screened else (frame, [])
     if copies := n - len(labels.unique()):
         notes.append(f"{copies} rows are copies of others, and stay in one split with them.")
     if groups is not None:
@@ -68,7 +71,7 @@ def split_frame(
         0 if test else calibration_rows(n, TEST_SHARE) if test_rows is None else test_rows,
     ]
     parts = deal(labels, sizes, generator)
-    schema, left_out = _describe(frame, parts[0], kinds or {}, types)
+    schema, left_out = (schema, {}) if schema else _describe(frame, parts[0], kinds or {}, types)
     if not schema.modelled:
         raise EBMError(
             f"No column varies, so there is no density to fit: {', '.join(schema.names)}."
@@ -77,9 +80,12 @@ def split_frame(
     shares = [weights[part] / weights.mean() for part in parts]
     for i, split, given in ((1, "validation", val), (2, "test", test)):
         if given:
-            cells, more = without_wild_cells(given(schema), f" of the {split} file")
-            check_labels(schema, values[0], cells, split)
-            values[i], notes = schema.values(cells), notes + more
+            cells = given(schema)
+            if screened:
+                cells, more = without_wild_cells(cells, f" of the {split} file")
+                check_labels(schema, values[0], cells, split)
+                notes += more
+            values[i] = schema.values(cells)
             shares[i] = torch.ones_like(values[i][:, 0])
     if schema.is_binary:
         x = fill_bits([schema.encode(v) for v in values], generator)
@@ -91,7 +97,10 @@ def split_frame(
 
 
 def _describe(
-    frame: pd.DataFrame, train: Tensor, kinds: Mapping[str, str], types: Mapping[str, dict[str, Any]] | None
+    frame: pd.DataFrame,
+    train: Tensor,
+    kinds: Mapping[str, str],
+    types: Mapping[str, dict[str, Any]] | None,
 ) -> tuple[Schema, dict[str, str]]:
     """From the training rows, except that any row can refute a constant or a formula."""
     scarce = frame.columns[frame.count() < FEWEST_POOLED]

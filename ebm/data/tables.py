@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ebm.data import format1
+from ebm.data.copies import copy_groups
 from ebm.data.footers import without_footer
-from ebm.data.interpreting import conform, interpret
+from ebm.data.interpreting import Interpreted, conform, interpret
 from ebm.data.preparing import split_frame
 from ebm.data.spelling import Speller
 from ebm.data.splits import Splits
@@ -20,6 +22,7 @@ from ebm.io.format import Format
 from ebm.io.parquet import is_unnamed_index
 from ebm.io.reading import read_table
 from ebm.transforms.labels import find_columns, label_key
+from ebm.transforms.schema import Schema
 
 
 def table(
@@ -30,15 +33,23 @@ def table(
     group: str | None = None,
     types: Mapping[str, str] | None = None,
     seed: int = 0,
+    format_1: Schema | None = None,
     **form: Any,
 ) -> Splits:
-    """Read and split a file. Further keywords are those of `Format`."""
+    """Read and split a file. Further keywords are those of `Format`.
+
+    `format_1` is the schema of a run of that checkpoint format, whose splits are then repeated.
+    """
     if path is None:
         raise EBMError("data=table needs a file: add data.path=FILE.")
     how = Format(**form)
     large = LargeTable.at(path, how)
-    whole = in_native_types(large.subsample(seed) if large else read_table(path, how))
+    whole = large.subsample(seed) if large else read_table(path, how)
+    row_shape, whole = whole.attrs.get("row_shape"), in_native_types(whole)
     raw, notes = without_footer(whole.drop(columns=list(filter(is_unnamed_index, whole.columns))))
+
+    if format_1:
+        raw, notes = format1.without_total(whole), []
 
     def named(wanted: Sequence[str]) -> list[str]:
         return [raw.columns[j] for j in find_columns(list(map(str, wanted)), list(raw.columns))]
@@ -51,17 +62,37 @@ def table(
         left_out[group] = "the group column"
         codes = torch.tensor(_group_labels(raw, group, how).factorize()[0])
         groups = torch.where(codes < 0, -1 - torch.arange(len(raw)), codes)  # no label: on its own
-    wanted = raw.drop(columns=list(left_out))
-    read = interpret(_typed_by_cells(wanted), how, kinds)
+    schema, find_copies = format_1, format1.copy_groups if format_1 else copy_groups
+    if row_shape:
+        if left_out or kinds:
+            raise EBMError(
+                f"Rows of shape {row_shape} are modelled whole, and as continuous values."
+            )
+        schema = Schema.of_shape(row_shape)
+    if schema:
+        read = Interpreted(conform(raw, schema, Speller(raw, how)), {}, {}, [])
+    else:
+        read = interpret(_typed_by_cells(raw.drop(columns=list(left_out))), how, kinds)
 
     def reader(file: str | None) -> Any:
         if file is None:
             return None
-        cells = without_footer(read_table(file, how))[0]
+        cells = read_table(file, how)
+        cells = format1.without_total(cells) if format_1 else without_footer(cells)[0]
         return lambda schema: conform(cells, schema, Speller(cells, how))
 
     val, test = reader(val_path), reader(test_path)
-    splits = split_frame(read.frame, seed, kinds, groups, val=val, test=test, types=read.types)
+    splits = split_frame(
+        read.frame,
+        seed,
+        kinds,
+        groups,
+        val=val,
+        test=test,
+        types=read.types,
+        schema=schema,
+        find_copies=find_copies,
+    )
     notes = [*splits.notes, *notes, *read.notes]
     if large:
         notes.append(

@@ -125,12 +125,15 @@ def _array(path: Path, form: Format) -> Chunks:
                 f"it holds the arrays {', '.join(array.files)}; name one with data.sheet=."
             )
         array = array[form.sheet or usual[0]]
-    if array.ndim not in (1, 2):
+    if not array.ndim:
         raise EBMError(f"expected an array of shape (rows, columns), found {array.shape}.")
     named = bool(array.dtype.names)
     size = chunk_rows(len(array.dtype.names or ()) or math.prod(array.shape[1:]))
     for start in range(0, len(array), size):
-        frame = pd.DataFrame(array[start : start + size].astype(array.dtype.newbyteorder("=")))
+        rows = array[start : start + size].astype(array.dtype.newbyteorder("="))
+        frame = pd.DataFrame(rows.reshape(len(rows), -1) if rows.ndim > 2 else rows)
+        if rows.ndim > 2:
+            frame.attrs["row_shape"] = rows.shape[1:]
         yield frame if named else frame.rename(columns=lambda j: f"column_{j + 1}"), named
 
 

@@ -103,12 +103,12 @@ def _floats(series: pd.Series) -> np.ndarray:
 
 def _array(path: Path, frames: Iterable[pd.DataFrame]) -> None:
     """The header states the number of rows, so they wait in a second file until it is known."""
-    rows = columns = 0
+    rows, shape = 0, (0,)
     with tempfile.TemporaryFile(dir=path.parent) as body, path.open("wb") as file:
         for frame in frames:
             body.write(np.stack([_floats(series) for _, series in frame.items()], 1).tobytes())
-            rows, columns = rows + len(frame), frame.shape[1]
-        header = {"descr": np.dtype(float).str, "fortran_order": False, "shape": (rows, columns)}
+            rows, shape = rows + len(frame), frame.attrs.get("row_shape", frame.shape[1:])
+        header = {"descr": np.dtype(float).str, "fortran_order": False, "shape": (rows, *shape)}
         np.lib.format.write_array_header_1_0(file, header)
         body.seek(0)
         shutil.copyfileobj(body, file)

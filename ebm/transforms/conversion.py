@@ -64,7 +64,7 @@ def to_values(schema: "Schema", data: Any) -> Tensor:
         frame = pd.DataFrame(np.atleast_2d(np.asarray(data, dtype=object)), dtype=object)
         values = _from_frame(schema, frame, positions(replace(schema, named=False), frame))
     else:
-        values = as_rows(data, len(schema.columns)).clone()
+        values = as_rows(data, len(schema.columns), schema.shape).clone()
     for j, column in enumerate(schema.columns):
         if values[:, j].isinf().any():
             raise EBMError(f"Column {column.name!r} holds an infinite value.")
@@ -125,13 +125,16 @@ def _cast(kind: CellType, labels: np.ndarray) -> Any:
 def to_array(schema: "Schema", values: Tensor) -> Any:
     if needs_frame(schema):
         return to_frame(schema, values)
-    return np.stack([labels_of(c, v) for c, v in zip(schema.columns, values.T, strict=True)], 1)
+    rows = np.stack([labels_of(c, v) for c, v in zip(schema.columns, values.T, strict=True)], 1)
+    return rows.reshape(-1, *schema.shape) if schema.shape else rows
 
 
 def to_frame(schema: "Schema", values: Tensor) -> Any:
     import pandas as pd
 
     frame = pd.DataFrame(to_series(schema, values))
+    if schema.shape:
+        frame.attrs["row_shape"] = tuple(schema.shape)
     return frame.set_axis(pd.Index(column_labels(schema)), axis=1)
 
 
@@ -165,7 +168,7 @@ def _written_into_array(schema: "Schema", data: Any, values: Tensor, where: Tens
     elif type(data) is np.ndarray and (data.dtype.kind == "f" or not where.any()):
         result = data.copy()
     else:
-        result = as_rows(data).numpy().copy()
+        result = as_rows(data, len(schema.columns), schema.shape).numpy().copy()
     result = result.reshape(where.shape)
     for j, column in enumerate(schema.columns):
         if (chosen := where[:, j]).any():
@@ -173,7 +176,7 @@ def _written_into_array(schema: "Schema", data: Any, values: Tensor, where: Tens
             if result.dtype == object:
                 labels = _cast(schema.cell_types[j], labels).to_numpy(object)
             result[chosen.numpy(), j] = labels
-    return result
+    return result.reshape(-1, *schema.shape) if schema.shape else result
 
 
 def with_cells(series: Any, chosen: np.ndarray, labels: np.ndarray, trained: CellType) -> Any:

@@ -40,7 +40,8 @@ class Schema:
     @classmethod
     def of_shape(cls, shape: Sequence[int]) -> "Schema":
         columns = [Column(f"column_{j + 1}", "continuous") for j in range(math.prod(shape))]
-        return cls(columns, named=False, shape=list(shape) if len(shape) > 1 else [])
+        types: dict[str, dict[str, Any]] = {column.name: {} for column in columns}
+        return cls(columns, False, list(shape) if len(shape) > 1 else [], types)
 
     @cached_property
     def names(self) -> list[str]:
