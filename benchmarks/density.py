@@ -18,8 +18,8 @@ import torch
 
 import ebm
 from ebm.baselines import GMM, KDE
+from ebm.evaluation.baselines import Baseline
 from ebm.evaluation.metrics import classifier_accuracy
-from ebm.evaluation.rivals import Rival
 from ebm.losses import FixedNoise, NoiseLadder
 from ebm.nets import MLP
 from ebm.transforms.transform import Transform
@@ -87,14 +87,14 @@ def fit_rival(name, train, seed):
     rows, held = train[torch.randperm(len(train))], round(0.12 * len(train))
     transform = Transform.fit(rows[held:], transform_kind)
     y = transform.forward(rows)[0]
-    rival = Rival(kind().fit(y[held:], y[:held]), transform)
+    rival = Baseline(kind().fit(y[held:], y[:held]), transform)
     return rival.log_prob, rival.sample, ""
 
 
 def fit_ebm(name, train, seed):
     density = ebm.DensityEstimator(random_state=seed, **VARIANTS[name]).fit(train).density_
     log_z, latent = density.log_z, density.latent
-    note = f"{latent.transform.kind} {latent.level.sigma:.3f} {log_z.method} ±{log_z.stderr:.3f}"
+    note = f"{latent.transform.kind} {latent.energy.sigma:.3f} {log_z.method} ±{log_z.stderr:.3f}"
     refuse = lambda x: np.array([math.nan])  # noqa: E731
     return density.log_prob if log_z.converged else refuse, density.sample, log_z.failure or note
 

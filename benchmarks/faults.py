@@ -76,12 +76,12 @@ def nodes(folder):
         return [start(*arguments, launcher=[*launcher, f"--node-rank={rank}"]) for rank in (0, 1)]
 
     settings = ["data=moons", "trainer.max_steps=2000", "trainer.accelerator=cpu"]
-    team = [*settings, "trainer=ddp", "optim.batch_size=256"]
+    processes = [*settings, "trainer=ddp", "optim.batch_size=256"]
     finish(start(*settings, f"out={folder / 'one'}"))
-    finish(*both(*team, f"out={folder / 'whole'}"))
+    finish(*both(*processes, f"out={folder / 'whole'}"))
     print(f"Test nats: {nats(folder / 'one'):.3f} by one, {nats(folder / 'whole'):.3f} by two.")
     run = folder / "broken"
-    first, second = both(*team, f"out={run}")
+    first, second = both(*processes, f"out={run}")
     while not (run / "last.ckpt").exists() or not progress(run)["steps_done"]:
         time.sleep(0.1)
     subprocess.run(["pkill", "-9", "-P", str(second.pid)], check=True)

@@ -181,7 +181,7 @@ def inference():
 
     fitted = ebm.DensityEstimator(partial(ebm.nets.MLP, width=128), max_steps=3000, random_state=0)
     model = fitted.fit(magic_rows()[0]).density_
-    level, target = model.latent.level, model.latent.target
+    level, target = model.latent.energy, model.latent.target
     twin, start = Twin(level.net, level.sigma), Ladder().draw(target, BATCH, torch.Generator())
     torch.testing.assert_close(twin(start), level(start), rtol=1e-3, atol=1e-3)
 
@@ -203,7 +203,7 @@ def inference():
         rate(lambda k=kernel: run_chains(level, start, k, 20, 120, 0).draws)
         for kernel in (Guided(target.proposal), HMC(20))
     )
-    note = f"with no guide, by HMC: {plain / peers[best]:.1f}×"
+    note = f"with no mixture, by HMC: {plain / peers[best]:.1f}×"
     row("Effective samples", ours, peers[best], f"ebmkit {best}", "/s", note, rate=True)
 
     log_z, seconds = timed(lambda: by_importance(level, target.proposal, torch.Generator(), 0.015))
@@ -278,9 +278,9 @@ def flow():
 
 def overhead():
     from ebm.data.toys import toy
-    from ebm.evaluation.studies import study_of
+    from ebm.evaluation.tables import evaluator_for
     from ebm.training import fit, plan
-    from ebm.training.callbacks import Board, Checkpoints
+    from ebm.training.callbacks import Checkpoints, TensorBoardEvents
 
     module = plan.build(toy("spirals"), plan.Plan(device=DEVICE))
     net, steps = copy.deepcopy(module.net).to(DEVICE), module.schedule.steps
@@ -297,12 +297,15 @@ def overhead():
             optimizer.step()
 
     with tempfile.TemporaryDirectory() as folder:
-        board = Board(
-            Path(folder), study_of(module.problem.splits, module.problem.geometry, 0), 50, 0
+        events = TensorBoardEvents(
+            Path(folder),
+            evaluator_for(module.problem.splits, module.problem.preprocessing, 0),
+            50,
+            0,
         )
         before = timed(bare)[1]
-        with board.writer:
-            callbacks = [board, Checkpoints(Path(folder), {})]
+        with events.writer:
+            callbacks = [events, Checkpoints(Path(folder), {})]
             real = timed(lambda: fit.run(module, callbacks, accelerator=DEVICE))[1]
     plain = before + timed(bare)[1]
     note = f"{real / plain - 1:+.0%}, with validation, checkpoints and TensorBoard"

@@ -8,9 +8,9 @@ from typing import Any
 _NAMES = {
     "load": "checkpoint",
     "save": "checkpoint",
-    "Density": "density",
-    "BinaryDensity": "binary",
-    "ImageModel": "images",
+    "Density": "models.density",
+    "BinaryDensity": "models.binary",
+    "ImageModel": "models.images",
     "DensityEstimator": "estimators",
     "OutlierDetector": "estimators",
     "Energy": "energy",

@@ -12,12 +12,14 @@ from ebm.training.plan import Plan, build
 OPTIONS = {"strategy": "ddp", "accelerator": "cpu"}
 
 if __name__ == "__main__":
-    team, found = fit.join_team(fit.make_trainer(**OPTIONS)), {}
+    processes, found = fit.join_processes(fit.make_trainer(**OPTIONS)), {}
     x = torch.rand(300, 2, generator=torch.Generator().manual_seed(0))
     for name, loss in catalog.classes("loss").items():
         splits = splits_of(x.round() if "binary" in loss.suits else x)
         transform = "whiten" if "real" in loss.suits else "auto"
-        module = build(splits, Plan(loss=loss(), transform=transform, max_steps=12), team=team)
+        module = build(
+            splits, Plan(loss=loss(), transform=transform, max_steps=12), processes=processes
+        )
         fit.run(module, **OPTIONS)
         found[name] = [p.detach() for p in module.parameters()], module.last_terms["score"].item()
-    torch.save(found, f"{sys.argv[1]}/{team.rank}.pt")
+    torch.save(found, f"{sys.argv[1]}/{processes.rank}.pt")

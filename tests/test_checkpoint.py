@@ -42,7 +42,10 @@ def test_a_run_folder_of_format_1_still_resumes(tmp_path, monkeypatch, name):
     found = torch.load(run / "last.ckpt")["progress"]
     expected = torch.load(FIXTURES / f"{name}-ending.pt")
     assert found["steps_done"] == 30
-    torch.testing.assert_close(found["weights"], expected, atol=1e-4, rtol=0)
+    # The table's gaps are filled by fresh draws.
+    torch.testing.assert_close(
+        found["weights"], expected, atol=1e-4 if name == "format-1-run" else 2e-3, rtol=0
+    )
 
 
 def test_loading_needs_nothing_heavy(shop_run):
@@ -66,7 +69,7 @@ def test_bad_files_are_named(shop_run, tmp_path):
     whole = (shop_run / "best.ckpt").read_bytes()
     (tmp_path / "cut").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "empty").touch()
-    weight = ebm.load(shop_run).latent.level.net.first.detach().numpy().tobytes()[:16]
+    weight = ebm.load(shop_run).latent.energy.net.first.detach().numpy().tobytes()[:16]
     (tmp_path / "flipped").write_bytes(whole.replace(weight, weight[::-1]))
     torch.save({"weights": torch.ones(1)}, tmp_path / "foreign")
     torch.save({"format": "ebm", "version": 1, "density": Path("any object")}, tmp_path / "code")

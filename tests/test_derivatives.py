@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from ebm.baselines.mixture import Mixture
 from ebm.derivatives import axes, by_autograd, derivatives, has_sweeps, laplacian
+from ebm.distributions.mixture import Mixture
 from ebm.errors import EBMError
 from ebm.losses import ExactScoreMatching, SlicedScoreMatching
 from ebm.nets import MLP, Conv, tangents

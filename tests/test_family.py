@@ -12,10 +12,10 @@ from torch import nn
 
 import ebm
 from ebm.baselines import BernoulliMixture
-from ebm.baselines.bernoulli import Bits
-from ebm.baselines.mixture import Mixture
 from ebm.data.toys import toy
 from ebm.derivatives import by_autograd
+from ebm.distributions.bernoulli import BitMixture
+from ebm.distributions.mixture import Mixture
 from ebm.losses import (
     ContrastiveDivergence,
     NoiseContrastive,
@@ -193,7 +193,7 @@ def test_samplers_and_the_normaliser_keep_to_the_support(high, tmp_path):
         drawn = model.sample(3000, 0, sampler=sampler)
         assert drawn.min() > 0 and drawn.max() < high
         assert drawn.mean() == pytest.approx(density @ grid / 100, abs=0.06)
-    level, y = model.latent.level.precise(), torch.randn(5, 1).double()
+    level, y = model.latent.energy.precise(), torch.randn(5, 1).double()
     slopes = (level(y + 1e-6) - level(y - 1e-6)) / 2e-6
     torch.testing.assert_close(level.sweep(y).gradient[:, 0], slopes, atol=1e-5, rtol=1e-5)
 
@@ -204,7 +204,7 @@ def test_a_heavy_tail_is_compressed_without_changing_the_mass():
     grid = np.exp(np.linspace(-14, 12, 2601))
     assert np.exp(model.log_prob(grid)) @ grid / 100 == pytest.approx(1, abs=0.01)
     assert model.log_prob(x).mean() == pytest.approx(-math.log(1.5) - 1.419, abs=0.12)
-    level, y = model.latent.level.precise(), torch.randn(5, 1).double()
+    level, y = model.latent.energy.precise(), torch.randn(5, 1).double()
     slopes = (level(y + 1e-6) - level(y - 1e-6)) / 2e-6
     torch.testing.assert_close(level.sweep(y).gradient[:, 0], slopes, atol=1e-5, rtol=1e-5)
 
@@ -225,10 +225,10 @@ def test_the_chains_of_ratio_matching_raise_a_well_that_flips_and_the_guide_miss
         def forward(self, x):
             return -2 * x.sum(1) - self.depth * x.bool().all(1)
 
-    guide, x = Bits(torch.zeros(1), torch.full((1, 16), -3.0)), torch.zeros(32, 16)
+    mixture, x = BitMixture(torch.zeros(1), torch.full((1, 16), -3.0)), torch.zeros(32, 16)
     loss, net = RatioMatching(), Well()
     assert torch.autograd.grad(loss(net, x), net.depth)[0] == 0
-    loss.prepare(guide, 32)
+    loss.prepare(mixture, 32)
     slopes = [torch.autograd.grad(loss(net, x), net.depth)[0] for _ in range(20)]
     assert slopes[0] == 0 and slopes[-1] == pytest.approx(1, abs=0.05)
 
@@ -243,26 +243,31 @@ def test_bit_samplers_leave_the_distribution_unchanged(kernel):
     energy = Ising(2 * COUPLINGS).requires_grad_(False)
     draws = run_chains(energy, torch.zeros(1000, 4), kernel, 60, 40, seed=0, thin=2).draws
     assert total_variation(draws, energy) < 0.02
-    guide, sampler = Bits(torch.zeros(1), torch.zeros(1, 4)), Gibbs(2, kernel == InformedFlip())
-    assert total_variation(sampler.draw_bits(energy, guide, 10000, generator_for(0)), energy) < 0.03
+    mixture, sampler = (
+        BitMixture(torch.zeros(1), torch.zeros(1, 4)),
+        Gibbs(2, kernel == InformedFlip()),
+    )
+    assert (
+        total_variation(sampler.draw_bits(energy, mixture, 10000, generator_for(0)), energy) < 0.03
+    )
 
 
 @pytest.mark.parametrize("method", ["importance", "annealing"])
 def test_log_z_of_bits_agrees_with_enumeration(monkeypatch, method):
     energy = Ising(0.5 * torch.randn(14, 14)).requires_grad_(False)
-    guide = Bits(torch.zeros(1), torch.zeros(1, 14))
-    exact = binary.binary_log_z(energy, guide)
+    mixture = BitMixture(torch.zeros(1), torch.zeros(1, 14))
+    exact = binary.binary_log_z(energy, mixture)
     assert exact.value == pytest.approx(float((-energy(all_rows(14))).logsumexp(0)), abs=1e-4)
     monkeypatch.setattr(binary, "MOST_ENUMERATED_BITS", 0)
     if method == "annealing":
         monkeypatch.setattr("ebm.normalizer.importance.SMALLEST_EFFECTIVE_SIZE", 10**9)
-    found = binary.binary_log_z(energy, guide)
+    found = binary.binary_log_z(energy, mixture)
     assert found.method == method and found.converged
     assert found.interval[0] < exact.value < found.interval[1]
 
 
 def test_the_bernoulli_mixture_finds_its_components_through_gaps():
-    truth = Bits(torch.tensor([0.7, 0.3]).log(), 2 * torch.randn(2, 8))
+    truth = BitMixture(torch.tensor([0.7, 0.3]).log(), 2 * torch.randn(2, 8))
     x = truth.sample(6000, generator_for(0))
     fitted = BernoulliMixture().fit(x.masked_fill(torch.rand_like(x) < 0.1, math.nan))
     assert fitted.score_samples(all_rows(8)).logsumexp(0) == pytest.approx(0, abs=1e-5)

@@ -58,7 +58,7 @@ def signal_at(patch, when, number):
 def test_a_signal_saves_its_step_and_the_run_resumes_exactly(
     tmp_path, monkeypatch, number, settings
 ):
-    monkeypatch.setattr("ebm.evaluation.critic.MOST_STEPS", 1)
+    monkeypatch.setattr("ebm.evaluation.features.MOST_STEPS", 1)
     settings, before = (
         (*settings, "trainer.max_steps=40", "trainer.accelerator=cpu"),
         signal.getsignal(number),
@@ -136,7 +136,7 @@ def test_divergence_rolls_back_and_in_the_end_stops():
 
 def test_a_broken_model_gives_an_error_rather_than_samples(shop_run):
     model = ebm.load(shop_run)
-    model.latent.level.net.first.data.fill_(math.nan)
+    model.latent.energy.net.first.data.fill_(math.nan)
     with pytest.raises(ebm.EBMError, match="not finite"):
         model.sample(5)
 

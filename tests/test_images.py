@@ -15,7 +15,7 @@ import ebm
 from ebm.baselines.images import PixelKDE, PrincipalGMM
 from ebm.cli import config, objects
 from ebm.data import images
-from ebm.evaluation.critic import coverage, frechet_distance
+from ebm.evaluation.features import coverage, frechet_distance
 from ebm.io import pictures
 from ebm.losses import DenoisingScoreMatching, ExactScoreMatching, SlicedScoreMatching
 from ebm.nets import Conv, make_network
@@ -92,7 +92,7 @@ def test_every_loss_teaches_the_convolutional_energy_to_denoise(loss):
     sizes, small = {"widths": [8], "dense": 16}, Optimization(batch_size=16)
     chosen = plan.Plan(Conv, sizes, loss(), optimization=small, max_steps=40)
     fit.run(module := plan.build(images.digits(), chosen))
-    assert module.verdict.value > module.history[0][1] + 0.05
+    assert module.kept.value > module.history[0][1] + 0.05
 
 
 def test_measures_have_their_closed_forms():

@@ -9,12 +9,12 @@ import torch
 from helpers import Quadratic
 from scipy import stats
 
-from ebm.baselines.mixture import Mixture
-from ebm.density import Density
+from ebm.distributions.mixture import Mixture
 from ebm.errors import NormalizerError
 from ebm.inference.conformal import Conformal
 from ebm.inference.latent import Latent
-from ebm.nets.level import Level, Wall
+from ebm.models.density import Density
+from ebm.nets.network_energy import NetworkEnergy, Wall
 from ebm.normalizer import LogZ
 from ebm.transforms.schema import Schema
 from ebm.transforms.transform import Transform
@@ -33,10 +33,12 @@ def density():
         torch.tensor(np.linalg.cholesky(np.linalg.inv(COVARIANCE))),
     )
     transform = Transform("whiten", torch.tensor(MEAN), ones, None, None, 0 * ones, matrix)
-    level = Level(Quadratic([1.0] * 3), 0.0, False, Wall(0 * ones.float(), ones.float(), 50.0))
-    # A guide that is off, so that the importance weights have work to do.
-    guide = Mixture(ones[:1], 0.3 * ones[None], 1.5 * torch.eye(3).double()[None])
-    return Density(Schema.continuous("abc"), Latent(transform, level, guide, None), 1000)
+    level = NetworkEnergy(
+        Quadratic([1.0] * 3), 0.0, False, Wall(0 * ones.float(), ones.float(), 50.0)
+    )
+    # A mixture that is off, so that the importance weights have work to do.
+    mixture = Mixture(ones[:1], 0.3 * ones[None], 1.5 * torch.eye(3).double()[None])
+    return Density(Schema.continuous("abc"), Latent(transform, level, mixture, None), 1000)
 
 
 def test_log_prob_and_marginals(density):

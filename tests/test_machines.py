@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import ebm
 from ebm.training import fit
-from ebm.training.validation import Validator
+from ebm.training.validation import LikelihoodValidator
 
 QUICK = ("data=gaussian", "data.rows=50", "trainer.max_steps=3", "model.width=4")
 X = np.random.default_rng(0).normal(size=(80, 1))
@@ -56,7 +56,9 @@ def test_auto_is_never_mps(monkeypatch):
 
 def test_ctrl_c_in_the_first_validation_leaves_the_handler(monkeypatch):
     before = signal.getsignal(signal.SIGINT)
-    monkeypatch.setattr(Validator, "__call__", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    monkeypatch.setattr(
+        LikelihoodValidator, "__call__", lambda *_: os.kill(os.getpid(), signal.SIGINT)
+    )
     with pytest.raises(KeyboardInterrupt):
         fitted()
     assert signal.getsignal(signal.SIGINT) == before

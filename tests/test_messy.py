@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ebm
-from ebm.baselines.rough import rough_bits, rough_fit
 from ebm.data.preparing import split_frame
 from ebm.data.tables import table
-from ebm.inference.conformal import Conformal, without_strangers
+from ebm.distributions.fitting import fit_bit_mixture, fit_transformed_mixture
+from ebm.inference.conformal import Conformal, without_outliers
 from ebm.transforms import recognition
 from ebm.transforms.relief import Relief
 from ebm.transforms.robust import fences, tame_std
@@ -107,31 +107,31 @@ def test_a_test_file_may_have_a_rare_new_label_but_not_another_spelling(random, 
 @pytest.mark.parametrize(("rows", "strange"), [(19, 1), (99, 8)])
 def test_strange_calibration_rows_do_not_blind_the_p_values(rows, strange):
     scores = torch.cat([torch.randn(rows - strange), 1000 + torch.rand(strange)]).double()
-    assert Conformal(without_strangers(scores)).p_values(torch.tensor([9.0]).double()) <= 0.05
+    assert Conformal(without_outliers(scores)).p_values(torch.tensor([9.0]).double()) <= 0.05
 
 
 @pytest.mark.parametrize("codes", [[200, 404, 500], [10, 20, 30, 40, 51], [0.5, 1, 1.5, 2.02]])
 def test_few_values_come_back_as_themselves(random, codes):
     values = torch.tensor(random.choice(codes, 400)).double()
     column = recognition.numeric("code", values)
-    assert column.levels == codes or torch.equal(column.snap(values), values)
+    assert column.categories == codes or torch.equal(column.snap(values), values)
 
 
 def test_no_component_of_a_proposal_sits_on_a_few_rows():
     x = torch.randn(600, 3).double()
     x[:3] += torch.tensor([[9.0, 0, 0], [0, -9, 0], [0, 0, 9]])
-    transform, mixture = rough_fit(x, torch.cat([x[:3], x[300:]]), ["whiten"], 0)
+    transform, mixture = fit_transformed_mixture(x, torch.cat([x[:3], x[300:]]), ["whiten"], 0)
     assert mixture.weights.min() * 600 >= 5
     assert torch.cdist(transform.inverse(mixture.means), x[:3]).min() > 1
     bits = (torch.rand(300, 40) < 0.1).double()
     bits[0] = 1
-    assert rough_bits(bits, bits, 0).logits.sigmoid().mean(1).max() < 0.6
+    assert fit_bit_mixture(bits, bits, 0).logits.sigmoid().mean(1).max() < 0.6
 
 
 def test_no_bound_or_knot_shows_one_row(random):
     values = torch.tensor(random.lognormal(size=500))
     assert recognition.numeric("a", values).low in 10.0 ** -np.arange(4)
-    assert not recognition.numeric("a", torch.tensor([0.0] * 99 + [81234.5]).double()).levels
+    assert not recognition.numeric("a", torch.tensor([0.0] * 99 + [81234.5]).double()).categories
     comb = ((8 * torch.randn(3000, 1)).round() / 8).clamp(-2, 2) + torch.rand(3000, 1) / 100
     comb[0] = 3.5
     slopes = Relief.fit(comb.double()).forward(torch.linspace(3.3, 3.7, 81).double()[:, None])[1]

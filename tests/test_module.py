@@ -52,7 +52,9 @@ def test_the_example_learns_a_mixture_and_its_model_is_saved():
 def test_the_example_of_particles_keeps_their_symmetry():
     found = runpy.run_path(str(EXAMPLES / "particles.py"))
     model, rows = found["model"], found["rows"][:9]
-    assert found["lengths"].mean() == pytest.approx(found["bonds"](found["rows"]).mean(), abs=0.06)
+    assert found["lengths"].mean() == pytest.approx(
+        found["bonds"](found["rows"]).mean().item(), abs=0.06
+    )
     turned = rows.flip(1) @ torch.tensor([[0.6, 0.8], [-0.8, 0.6]])
     np.testing.assert_allclose(model.energy(turned), model.energy(rows), atol=1e-3)
     assert model.as_energy().score(rows).shape == rows.shape

@@ -5,7 +5,7 @@ import torch
 from helpers import Quadratic
 from torch.distributions import StudentT
 
-from ebm.baselines.mixture import Mixture
+from ebm.distributions.mixture import Mixture
 from ebm.normalizer import annealing, estimate_log_z, guided_log_z
 from ebm.normalizer.choice import transformed
 from ebm.normalizer.importance import UNSEEN_MASS, pareto_k

@@ -5,9 +5,10 @@ import pytest
 import torch
 from helpers import Quadratic
 
-from ebm.baselines.mixture import Mixture
 from ebm.data.toys import TOYS
 from ebm.derivatives import by_autograd
+from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed
 from ebm.samplers import (
     HMC,
     MALA,
@@ -21,7 +22,6 @@ from ebm.samplers import (
     strategies,
 )
 from ebm.samplers.chains import resample
-from ebm.samplers.proposal import Proposal
 from ebm.samplers.strategies import Target
 from ebm.tensors import generator_for
 
@@ -47,7 +47,7 @@ def test_chains_never_enter_where_the_energy_is_not_finite(kernel):
 @pytest.mark.parametrize("sampler", [Ladder(), Markov(steps=30)])
 def test_samplers_correct_a_proposal_with_the_wrong_weights(sampler):
     truth = TOYS["separated"]()
-    wrong = Proposal(Mixture(truth.weights.flip(0), truth.means, truth.covariances))
+    wrong = HeavyTailed(Mixture(truth.weights.flip(0), truth.means, truth.covariances))
     target = Target(lambda x: -truth.log_prob(x.double()).float(), wrong)
     draws = sampler.draw(target, 6000, generator_for(0))
     assert float((draws[:, 0] < 0).float().mean()) == pytest.approx(0.8, abs=0.02)
@@ -58,15 +58,17 @@ def test_later_crowds_skip_the_ladder_only_if_jumps_renew_them(monkeypatch, shif
     counted = Mock(wraps=strategies.anneal)
     monkeypatch.setattr(strategies, "anneal", counted)
     monkeypatch.setattr(strategies, "MOST_PARTICLES", 2000)
-    guide = Mixture(*(torch.tensor(part).double() for part in ([1.0], [[shift]], [[[1.0]]])))
-    crowds = Ladder().draw(Target(Quadratic(), Proposal(guide)), 8000, generator_for(0)).view(4, -1)
+    mixture = Mixture(*(torch.tensor(part).double() for part in ([1.0], [[shift]], [[[1.0]]])))
+    crowds = (
+        Ladder().draw(Target(Quadratic(), HeavyTailed(mixture)), 8000, generator_for(0)).view(4, -1)
+    )
     assert counted.call_count == descents and crowds.mean(1).abs().max() < 0.1
     torch.testing.assert_close(crowds.cov(), torch.eye(4), atol=0.13, rtol=0)
 
 
 def test_the_proposal_is_normalised_and_its_gradient_is_right():
     truth = TOYS["eight_gaussians"]()
-    proposal = Proposal(truth)
+    proposal = HeavyTailed(truth)
     x = proposal.sample(50_000, generator_for(0))
     assert float((truth.log_prob(x.double()) + proposal(x)).exp().mean()) == pytest.approx(
         1, abs=0.01
@@ -99,6 +101,6 @@ def test_guided_chains_find_the_weights_of_modes_that_the_proposal_has_wrong():
         return Mixture(*(torch.tensor(part).double() for part in parts))
 
     truth, start = two_modes(0.8), torch.full((500, 1), 9.0).double()
-    kernel = Guided(Proposal(two_modes(0.4)))
+    kernel = Guided(HeavyTailed(two_modes(0.4)))
     draws = run_chains(lambda x: -truth.log_prob(x), start, kernel, 10, 20, seed=0).draws
     assert (draws < 0).double().mean() == pytest.approx(0.8, abs=0.02)

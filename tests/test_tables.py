@@ -112,7 +112,7 @@ def test_spellings_of_a_category_merge_and_a_row_of_totals_is_left_out(tmp_path)
     rows = [f"{label},{i / 7}" for i, label in enumerate(labels)]
     (path := tmp_path / "t.csv").write_text("\n".join(["drink,size", *rows, "Total,175"]), "utf-8")
     splits = table(path)
-    assert splits.schema.columns[0].levels == ["Café", "tea"]
+    assert splits.schema.columns[0].categories == ["Café", "tea"]
     assert len(splits.train) + len(splits.val) + len(splits.test) == 50
     assert all(repr(label) in splits.summary() for label in labels[:3])
 
@@ -125,5 +125,5 @@ def test_totals_and_footnotes_are_left_out(tmp_path, footer):
     rows = [f"{label},{i / 7}" for i, label in enumerate(["Yes", "YES"] * 25)]
     (path := tmp_path / "t.csv").write_text("\n".join(["answer,size", *rows, footer]))
     splits = table(path)
-    assert splits.schema.columns[0].levels == ["YES", "Yes"]  # merging would erase the column
+    assert splits.schema.columns[0].categories == ["YES", "Yes"]  # merging would erase the column
     assert len(splits.train) + len(splits.val) + len(splits.test) == 50

@@ -24,7 +24,7 @@ def test_the_textbook_estimator_has_its_closed_form():
     splits = toy("gaussian")
     density = trained(splits, 1000, Quadratic(), ExactScoreMatching(), NoNoise(), "none")
     expected = 1 / float(splits.train.x.square().mean())
-    assert density.latent.level.net.theta.item() == pytest.approx(expected, rel=0.02)
+    assert density.latent.energy.net.theta.item() == pytest.approx(expected, rel=0.02)
     assert density.log_z.value == pytest.approx(math.log(2 * math.pi / expected) / 2, abs=0.01)
 
 
@@ -102,7 +102,7 @@ def test_an_update_never_reads_a_value_back_from_its_device(name, monkeypatch):
     loss = None if name == "images" else catalog.named("loss", name)()
     module = build(splits_of(torch.rand(100, 3)) if loss else digits(), Plan(loss=loss)).to("meta")
     optimizer = Optimizer(module.net, module.loss, 0.1, 0.1)
-    rows = module.problem.feed(optimizer.gradient, 0, module.team).draw(0, 16)
+    rows = module.problem.feed(optimizer.gradient, 0, module.processes).draw(0, 16)
     optimizer.differentiate(sum(module.noise.terms(module.loss, module.net, rows).values()))
     optimizer.update()
     assert rows.is_meta and optimizer.norm.is_meta

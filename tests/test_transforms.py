@@ -70,7 +70,7 @@ def test_whitening_does_not_trust_a_covariance_from_few_rows():
         (np.r_[NORMAL.round(1), 1 / 3, 0.25], {"step": pytest.approx(0.1)}),
         (((NORMAL * 30).round() / 60).round(3), {"step": pytest.approx(1 / 60, rel=1e-3)}),
         (RANDOM.poisson(2, 2000), {"kind": "integer", "low": 0.0}),
-        (NORMAL > 0, {"kind": "categorical", "levels": [0.0, 1.0]}),
+        (NORMAL > 0, {"kind": "categorical", "categories": [0.0, 1.0]}),
         (RANDOM.choice([1, 5, 100], 200), {"kind": "categorical"}),
         (np.maximum(NORMAL, 0), {"atoms": [0.0], "low": 0.0}),
         (np.minimum(NORMAL, 1).round(2), {"atoms": [1.0], "high": 1.0}),

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ebm.baselines.base import finite_rows, tuning_split
+from ebm.distributions.tuning import finite_rows, tuning_split
 from ebm.errors import EBMError
 from ebm.tensors import generator_for, normal_like, uniform_like
 
@@ -40,10 +40,10 @@ class Histogram:
         return self
 
     def _tune(self, rows: Tensor, held: Tensor) -> int:
-        def judge(bins: int) -> float:
+        def held_out_score(bins: int) -> float:
             return float(Histogram(bins, self.offset).fit(rows).score_samples(held).mean())
 
-        return max(BIN_COUNTS, key=judge)
+        return max(BIN_COUNTS, key=held_out_score)
 
     def _cell(self, x: Tensor) -> Tensor:
         return ((x - self.origin_) / self.width_).floor()

@@ -6,9 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ebm.baselines.gmm import GMM
 from ebm.baselines.kde import KDE
-from ebm.baselines.mixture import Mixture
+from ebm.distributions.gmm import GMM
+from ebm.distributions.mixture import Mixture
 from ebm.tensors import in_chunks, seeded
 
 MOST_AXES, ROWS_AN_AXIS, MOST_COMPONENTS = 50, 20, 64

@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ebm.baselines.base import finite_rows, tuning_split
 from ebm.baselines.kernels import LOG_KERNELS, RadialLaw
+from ebm.distributions.tuning import finite_rows, tuning_split
 from ebm.errors import EBMError
 from ebm.tensors import generator_for, in_chunks, normal_like
 
@@ -43,7 +43,7 @@ class KDE:
     def _tune(self, rows: Tensor, held: Tensor) -> float:
         held = held[:: math.ceil(len(held) / TUNING_ROWS)]
 
-        def judge(log_bandwidth: float) -> tuple[int, float]:
+        def held_out_score(log_bandwidth: float) -> tuple[int, float]:
             # A compact kernel must first reach as many held-out rows as it can.
             scores = self._log_density(held, rows, math.exp(log_bandwidth))
             reached = scores.isfinite()
@@ -51,11 +51,11 @@ class KDE:
 
         spread = float(rows.var(0, correction=0).mean().sqrt()) or 1.0
         best = math.log(spread / self._law.coordinate_std)
-        best_score, step = judge(best), -1.0
+        best_score, step = held_out_score(best), -1.0
         lowest = best - 20  # tied rows would otherwise drive the bandwidth to zero
         while abs(step) > 0.02:
             for move in (step, -step):
-                if best + move > lowest and (score := judge(best + move)) > best_score:
+                if best + move > lowest and (score := held_out_score(best + move)) > best_score:
                     best, best_score, step = best + move, score, move
                     break
             else:

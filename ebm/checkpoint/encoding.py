@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ebm.baselines.bernoulli import Bits
-from ebm.baselines.mixture import Mixture
-from ebm.binary import BinaryDensity
-from ebm.density import Density
+from ebm.distributions.bernoulli import BitMixture
+from ebm.distributions.mixture import Mixture
 from ebm.errors import EBMError
-from ebm.images import ImageModel
 from ebm.inference.conformal import Conformal
+from ebm.inference.image_outliers import ImageOutlierRule
 from ebm.inference.latent import Latent
 from ebm.inference.outliers import OutlierRule
-from ebm.inference.strangers import StrangerRule
 from ebm.losses import FixedNoise, NoiseLadder, NoNoise
+from ebm.models.binary import BinaryDensity
+from ebm.models.density import Density
+from ebm.models.images import ImageModel
 from ebm.nets import built_in
-from ebm.nets.level import Level, Wall
+from ebm.nets.network_energy import NetworkEnergy, Wall
 from ebm.normalizer import LogZ
 from ebm.tensors import seeded
 from ebm.transforms.columns import Column
@@ -38,7 +38,7 @@ TYPES: dict[str, type] = {
     "schema": Schema,
     "column": Column,
     "latent": Latent,
-    "network_energy": Level,
+    "network_energy": NetworkEnergy,
     "wall": Wall,
     "transform": Transform,
     "warp": Warp,
@@ -46,11 +46,11 @@ TYPES: dict[str, type] = {
     "support": Support,
     "chart": Chart,
     "gaussian_mixture": Mixture,
-    "bit_mixture": Bits,
+    "bit_mixture": BitMixture,
     "log_z": LogZ,
     "conformal": Conformal,
     "table_outliers": OutlierRule,
-    "image_outliers": StrangerRule,
+    "image_outliers": ImageOutlierRule,
     "no_noise": NoNoise,
     "fixed_noise": FixedNoise,
     "noise_ladder": NoiseLadder,

@@ -79,15 +79,15 @@ def row_shape(contents: dict[str, Any]) -> tuple[int, ...]:
     stored = contents["model"]
     if contents["kind"] == "images":
         return tuple(stored["mean"].shape)
-    energy = stored.get("latent", stored)["level"]
+    energy = stored["latent"]["energy"] if "latent" in stored else stored["level"]
     return tuple(energy.get("shape") or energy["wall"]["centre"].shape)
 
 
-def geometry_from(contents: dict[str, Any]) -> Any:
+def preprocessing_from(contents: dict[str, Any]) -> Any:
     """What a stored model's `Problem` was fitted to, before any network."""
     stored = contents["model"]
     if contents["kind"] == "images":
         return stored["mean"], stored["scale"]
     if contents["kind"] == "binary":
-        return decoded(stored["guide"])
-    return decoded(stored["latent"]["transform"]), decoded(stored["latent"]["guide"])
+        return decoded(stored["mixture"])
+    return decoded(stored["latent"]["transform"]), decoded(stored["latent"]["mixture"])

@@ -5,6 +5,7 @@ from typing import Any
 from ebm.checkpoint.encoding import TAG, decoded, plain
 
 Stored = dict[str, Any]
+RENAMED = ("levels", "level", "guide")
 
 
 def upgraded(contents: Stored) -> Stored:
@@ -19,11 +20,13 @@ def upgraded(contents: Stored) -> Stored:
 
 
 def _typed(name: str, fields: Stored | None, **parts: object) -> Stored | None:
-    return fields and {TAG: name} | fields | parts
+    kept = {key: value for key, value in (fields or {}).items() if key not in RENAMED}
+    return fields and {TAG: name} | kept | parts
 
 
 def _schema(stored: Stored) -> Stored | None:
-    return _typed("schema", stored, columns=[_typed("column", each) for each in stored["columns"]])
+    columns = [_typed("column", each, categories=each["levels"]) for each in stored["columns"]]
+    return _typed("schema", stored, columns=columns)
 
 
 def _network_energy(stored: Stored, chart: Stored | None = None) -> Stored | None:
@@ -45,8 +48,8 @@ def _real(stored: Stored) -> Stored | None:
             "latent",
             latent,
             transform=transform,
-            level=_network_energy(latent["level"], plain(decoded(transform).chart)),
-            guide=_typed("gaussian_mixture", latent["guide"]),
+            energy=_network_energy(latent["level"], plain(decoded(transform).chart)),
+            mixture=_typed("gaussian_mixture", latent["guide"]),
         ),
         normalizer=_typed("log_z", stored["normalizer"]),
         outliers=_typed("table_outliers", stored["outliers"]),
@@ -59,7 +62,7 @@ def _binary(stored: Stored) -> Stored | None:
         stored,
         schema=_schema(stored["schema"]),
         level=_network_energy(stored["level"]),
-        guide=_typed("bit_mixture", stored["guide"]),
+        mixture=_typed("bit_mixture", stored["guide"]),
         normalizer=_typed("log_z", stored["normalizer"]),
         outliers=_typed("conformal", stored["outliers"]),
     )

@@ -3,12 +3,12 @@
 import logging
 from pathlib import Path
 
-from ebm.checkpoint import BEST, geometry_from
+from ebm.checkpoint import BEST, preprocessing_from
 from ebm.cli import objects
 from ebm.cli.config import Settings
 from ebm.cli.opening import open_checkpoint, original_splits
 from ebm.errors import EBMError
-from ebm.evaluation.studies import study_of
+from ebm.evaluation.tables import evaluator_for
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def run(settings: Settings) -> None:
     # A run's own report describes its best checkpoint; any other gets a folder of its own.
     default = path.parent if path.name == BEST else path.with_name(f"{path.stem}-evaluation")
     folder = Path(settings["out"] or default).expanduser()
-    study = study_of(splits, geometry_from(stored), config["seed"])
-    results = study.results(model, stored["history"])
+    evaluator = evaluator_for(splits, preprocessing_from(stored), config["seed"])
+    results = evaluator.results(model, stored["history"])
     results.write(folder)
     log.info("%s\nReport: %s", results.closing, folder / "report.html")

@@ -15,8 +15,8 @@ from PIL import Image
 from ebm.cli.config import Settings
 from ebm.cli.opening import Opened, output_path
 from ebm.errors import EBMError
-from ebm.images import ImageModel
 from ebm.io import pictures
+from ebm.models.images import ImageModel
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from ebm import checkpoint
 from ebm.cli import objects
 from ebm.cli.config import Settings
 from ebm.errors import EBMError
-from ebm.images import ImageModel
+from ebm.models.images import ImageModel
 from ebm.nets import make_network
 
 

@@ -57,31 +57,31 @@ def _run(settings: Settings, held: ExitStack) -> float:
     every = options.pop("log_every_n_steps", 50)
     extras = {key: options.pop(key) for key in ("callbacks", "logger") if options.get(key)}
     trainer = fit.make_trainer(log_every_n_steps=every, **options)
-    team, device = fit.join_team(trainer), trainer.strategy.root_device
-    if not team.leads:
+    processes, device = fit.join_processes(trainer), trainer.strategy.root_device
+    if not processes.is_first:
         logging.getLogger("ebm").setLevel(logging.ERROR)
     log.info("%s", splits.summary())
     fingerprint = splits.fingerprint()
-    if len(set(team.gather(fingerprint))) > 1:
+    if len(set(processes.gather(fingerprint))) > 1:
         raise EBMError("The processes of this run do not all see the same data.")
     if folder:
-        team.share(lambda: folders.hold(folder, held))
+        processes.share(lambda: folders.hold(folder, held))
     chosen = plan.Plan(
         *(factory, arguments, parts["loss"], parts["noise"], config["transform"], parts["optim"]),
         seed=config["seed"], device=device.type, compile=config["compile"], **own,
     )  # fmt: skip
-    module = plan.build(splits, chosen, stored and checkpoint.geometry_from(stored), team)
+    module = plan.build(splits, chosen, stored and checkpoint.preprocessing_from(stored), processes)
     module.stride = math.gcd(module.stride, max(1, every))
     if stored:
         module.restore(stored["progress"])
-    out = folder or team.share(lambda: folders.claim(config["out"], held))
+    out = folder or processes.share(lambda: folders.claim(config["out"], held))
     _settle(config, module, out)
     options |= _lightning_extras(extras, module, out)
     record = {"config": config, "fingerprint": fingerprint}
     if stored and "split_rules" in stored:
         record["split_rules"] = stored["split_rules"]
     _train(module, record, options, every, device)
-    return module.verdict.merit
+    return module.kept.merit
 
 
 def _lightning_extras(extras: dict[str, Any], module: "RunModule", folder: Path) -> dict[str, Any]:
@@ -163,9 +163,9 @@ def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _train(
     module: "RunModule", record: dict[str, Any], options: dict[str, Any], every: int, device: Any
 ) -> None:
-    from ebm.evaluation.studies import study_of
+    from ebm.evaluation.tables import evaluator_for
     from ebm.training import fit
-    from ebm.training.callbacks import Board, Checkpoints
+    from ebm.training.callbacks import Checkpoints, TensorBoardEvents
 
     config, problem = record["config"], module.problem
     folder, seed = Path(config["out"]), config["seed"]
@@ -181,24 +181,24 @@ def _train(
                 f"Stopped at step {module.steps_done}. Continue with resume={folder}"
             ) from stop
 
-    if not module.team.leads:
+    if not module.processes.is_first:
         return train()
     write_text(folder / folders.CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
     log.info("Writing to %s. Watch with: tensorboard --logdir %s", folder, folder.parent)
-    study = study_of(problem.splits, problem.geometry, seed)
-    board = Board(folder, study, every, module.steps_done)
-    with board.writer:
-        train(board)
+    evaluator = evaluator_for(problem.splits, problem.preprocessing, seed)
+    events = TensorBoardEvents(folder, evaluator, every, module.steps_done)
+    with events.writer:
+        train(events)
         log.info("Evaluating.")
         model = fit.finish(module, config["anchor"], device)
         if hasattr(model, "normalize"):
             model.normalize(seed)
         checkpoints.save_best(module, model)
-        results = study.results(model, module.history)
+        results = evaluator.results(model, module.history)
         results.write(folder)
-        board.pictures(results.drawn, module.steps_done, "final/")
+        events.pictures(results.drawn, module.steps_done, "final/")
         likelihoods = results.metrics["test_log_likelihood"].items()
-        board.hyperparameters(
+        events.hyperparameters(
             _flat(config), {f"test/log_likelihood/{n}": v for n, v in likelihoods}
         )
     log.info("%s\nReport: %s", results.closing, folder / "report.html")

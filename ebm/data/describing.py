@@ -45,11 +45,11 @@ def _describe_column(name: str, seen: pd.Series, kind: str | None) -> Column:
         if values.abs().max() > 1e150:
             raise EBMError(f"Column {name!r} holds an infinite value, or one beyond 1e150.")
         return recognition.numeric(name, values, kind)
-    levels = sorted(
-        seen.drop_duplicates().tolist(), key=lambda level: (label_key(level), str(level))
+    categories = sorted(
+        seen.drop_duplicates().tolist(), key=lambda category: (label_key(category), str(category))
     )
-    if len(levels) > MOST_CATEGORIES:
+    if len(categories) > MOST_CATEGORIES:
         raise EBMError(
-            f"Column {name!r} has {len(levels)} categories; the limit is {MOST_CATEGORIES}."
+            f"Column {name!r} has {len(categories)} categories; the limit is {MOST_CATEGORIES}."
         )
-    return recognition.categorical(name, levels)
+    return recognition.categorical(name, categories)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ebm.baselines.bernoulli import BernoulliMixture
-from ebm.baselines.em import Statistics, initial_mixture, run_em
-from ebm.baselines.gmm import GMM
-from ebm.baselines.mixture import Mixture
+from ebm.distributions.bernoulli import BernoulliMixture
+from ebm.distributions.em import Statistics, initial_mixture, run_em
+from ebm.distributions.gmm import GMM
+from ebm.distributions.mixture import Mixture
 from ebm.inference.gaps import fill_once
 from ebm.transforms.transform import Transform
 

@@ -205,7 +205,7 @@ def conform(frame: pd.DataFrame, schema: Schema, speller: Speller) -> pd.DataFra
         elif kind.is_code:
             read[column.name] = speller.text(series)
         elif column.is_text:
-            read[column.name] = speller.labels(series, column.levels)
+            read[column.name] = speller.labels(series, column.categories)
         else:
             read[column.name] = speller.numbers(series, as_format_1=not schema.types)
     return pd.DataFrame({name: cells.array for name, cells in read.items()}, frame.index)

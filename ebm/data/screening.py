@@ -38,10 +38,10 @@ def check_labels(schema: Schema, train: Tensor, frame: pd.DataFrame, split: str)
     unseen = schema.unseen(schema.values(frame))
     for j in (unseen.sum(0) >= min(FEWEST_POOLED, len(frame))).nonzero()[:, 0].tolist():
         column, counts = schema.columns[j], train[:, j].unique(return_counts=True)[1]
-        expected = (int((counts == 1).sum()) + 1) / len(train) if column.levels else 0.0
+        expected = (int((counts == 1).sum()) + 1) / len(train) if column.categories else 0.0
         if unseen[:, j].double().mean() > 3 * expected + NEW_LABEL_SHARE:
             new = frame[column.name][unseen[:, j].numpy()].value_counts().index[:MOST_NAMED]
-            known = ", ".join(map(repr, column.levels[:MOST_NAMED])) or column.describe()
+            known = ", ".join(map(repr, column.categories[:MOST_NAMED])) or column.describe()
             raise EBMError(
                 f"In the {split} file, {int(unseen[:, j].sum())} rows of column {column.name!r} "
                 f"hold values that training never saw: {', '.join(map(repr, new.tolist()))} "

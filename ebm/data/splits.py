@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ebm.baselines.mixture import Mixture
+from ebm.distributions.mixture import Mixture
 from ebm.errors import EBMError
 from ebm.transforms.schema import Schema
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ebm.baselines.mixture import Mixture
 from ebm.data.splits import Rows, Splits
+from ebm.distributions.mixture import Mixture
 from ebm.errors import EBMError
 from ebm.tensors import generator_for
 from ebm.transforms.schema import Schema

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ebm.binary import BinaryDensity
 from ebm.data.splits import Rows, Splits
-from ebm.density import Density
 from ebm.evaluation import metrics
-from ebm.evaluation.rivals import MOST_ROWS, Rival, distinct
+from ebm.evaluation.baselines import MOST_ROWS, Baseline, distinct
+from ebm.models.binary import BinaryDensity
+from ebm.models.density import Density
+from ebm.models.tabular import TableModel
 from ebm.samplers import (
     HMC,
     MALA,
@@ -25,7 +26,6 @@ from ebm.samplers import (
     run_chains,
 )
 from ebm.samplers.state import Kernel
-from ebm.tabular import TableModel
 from ebm.tensors import generator_for
 from ebm.transforms.transform import Transform
 
@@ -44,19 +44,21 @@ class Comparison:
     samples: dict[str, Tensor]
 
 
-def compare(density: Density, splits: Splits, rivals: dict[str, Rival], seed: int) -> Comparison:
+def compare(
+    density: Density, splits: Splits, baselines: dict[str, Baseline], seed: int
+) -> Comparison:
     latent, log_z, test = density.latent, density.log_z, _test_rows(splits)
     y = Ladder().draw(latent.target, SAMPLES, generator_for(seed))
     log_probs: dict[str, LogProb] = {"ebm": lambda x: latent.log_density(x) - log_z.value}
-    samples, shown = {"ebm": latent.transform.inverse(y)}, distinct(rivals)
-    for name, rival in shown.items():
-        log_probs[name], samples[name] = rival.log_prob, rival.sample(SAMPLES, seed)
+    samples, shown = {"ebm": latent.transform.inverse(y)}, distinct(baselines)
+    for name, baseline in shown.items():
+        log_probs[name], samples[name] = baseline.log_prob, baseline.sample(SAMPLES, seed)
     if splits.truth:
         log_probs["truth"] = splits.truth.log_prob
     found = _likelihoods(density, splits, test, log_probs)
     found |= _scores(splits, test, log_probs) | _two_samples(splits, test, samples, seed)
     for by_model in found.values():
-        for name in rivals.keys() - shown.keys():
+        for name in baselines.keys() - shown.keys():
             if (plain := name.removesuffix("_transformed")) in by_model:
                 by_model[name] = by_model[plain]
     found["samplers"] = _samplers(density, y[:CHAINS], seed)
@@ -64,24 +66,25 @@ def compare(density: Density, splits: Splits, rivals: dict[str, Rival], seed: in
 
 
 def compare_bits(
-    model: BinaryDensity, splits: Splits, rivals: dict[str, Rival], seed: int
+    model: BinaryDensity, splits: Splits, baselines: dict[str, Baseline], seed: int
 ) -> Comparison:
     log_probs: dict[str, LogProb] = {"ebm": lambda x: -model.level(x) - model.log_z.value}
-    drawn = Gibbs().draw_bits(model.level, model.guide, SAMPLES, generator_for(seed))
+    drawn = Gibbs().draw_bits(model.level, model.mixture, SAMPLES, generator_for(seed))
     samples, test = {"ebm": drawn.double()}, _test_rows(splits)
-    for name, rival in rivals.items():
-        log_probs[name], samples[name] = rival.log_prob, rival.sample(SAMPLES, seed)
+    for name, baseline in baselines.items():
+        log_probs[name], samples[name] = baseline.log_prob, baseline.sample(SAMPLES, seed)
     found = _likelihoods(model, splits, test, log_probs) | _two_samples(splits, test, samples, seed)
-    return Comparison(found | _circumstances(model, splits, test, rivals), log_probs, samples)
+    return Comparison(found | _circumstances(model, splits, test, baselines), log_probs, samples)
 
 
 def _circumstances(
-    model: Density | BinaryDensity, splits: Splits, test: Rows, rivals: dict[str, Rival]
+    model: Density | BinaryDensity, splits: Splits, test: Rows, baselines: dict[str, Baseline]
 ) -> dict[str, Any]:
     return {
         "log_z": dataclasses.asdict(model.log_z),
         "rows": {"train": len(splits.train), "validation": len(splits.val), "test": len(test)},
-        "settings": {"ebm": model.setting} | {name: each.setting for name, each in rivals.items()},
+        "settings": {"ebm": model.setting}
+        | {name: each.setting for name, each in baselines.items()},
     }
 
 
@@ -162,7 +165,7 @@ def _two_samples(
 def _samplers(density: Density, start: Tensor, seed: int) -> dict[str, dict[str, float]]:
     found = {}
     for name, kernel in KERNELS.items():
-        chains = run_chains(density.latent.level, start, kernel, WARM_UP, DRAWS, seed)
+        chains = run_chains(density.latent.energy, start, kernel, WARM_UP, DRAWS, seed)
         found[name] = {
             "acceptance": chains.acceptance,
             "draws": CHAINS * DRAWS,

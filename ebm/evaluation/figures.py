@@ -69,7 +69,7 @@ def _label(panel: Any, columns: Sequence[Column], cells: Tensor, title: str = ""
 def has_plain_axes(splits: Splits) -> bool:
     """Whether the density can be drawn: one or two columns whose coordinates are their values."""
     axes = splits.schema.axes
-    return len(axes) <= 2 and not any(column.levels or column.atoms for column in axes)
+    return len(axes) <= 2 and not any(column.categories or column.atoms for column in axes)
 
 
 def densities(splits: Splits, log_probs: Mapping[str, LogProb]) -> Figure:
@@ -120,12 +120,12 @@ def _values(splits: Splits, x: Tensor) -> Tensor:
 
 def _bins(column: Column, cells: Tensor) -> tuple[int, tuple[float, float]]:
     """On a grid, every bin holds the same number of grid points, or the bars would comb."""
-    low, high = (column.low, column.high) if column.levels else _span(cells, 0.03)
+    low, high = (column.low, column.high) if column.categories else _span(cells, 0.03)
     if not column.step:
         return BINS, (low, high)
     low, high = column.snap(cells.new_tensor([low, high])).tolist()
     points = round((high - low) / column.step) + 1
-    each, start = 1 if column.levels else math.ceil(points / BINS), low - column.step / 2
+    each, start = 1 if column.categories else math.ceil(points / BINS), low - column.step / 2
     bins = math.ceil(points / each)
     return bins, (start, start + bins * each * column.step)
 
@@ -135,7 +135,7 @@ def marginals(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
     drawn = {name: _values(splits, x) for name, x in samples.items()}
     figure, panels = _panels(len(columns), 4, 3.1 if len(columns) > 1 else 7, 2.5)
     for j, (panel, column) in enumerate(zip(panels, columns, strict=True)):
-        count = len(column.levels)
+        count = len(column.categories)
         bins, span = _bins(column, real[:, j])
         shape = {"bins": bins, "range": span, "density": True}
         panel.hist(real[:, j], color=DATA_COLOUR, alpha=0.45, label="Training rows", **shape)
@@ -143,7 +143,7 @@ def marginals(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
             panel.hist(values[:, j], histtype="step", linewidth=1.4, **shape, **_style(name))
         panel.set(xlabel=_text(column.name), yticks=[])
         if 0 < count <= 12:
-            panel.set_xticks(range(count), [_text(level)[:12] for level in column.levels])
+            panel.set_xticks(range(count), [_text(level)[:12] for level in column.categories])
             panel.tick_params("x", labelrotation=30 * (count > 3), labelsize=8)
         elif not count:
             panel.locator_params("x", nbins=4, integer=column.kind == "integer")
@@ -154,7 +154,7 @@ def marginals(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
 def scatter(splits: Splits, samples: Mapping[str, Tensor]) -> Figure | None:
     """Rows and samples side by side, for the pairs of numeric columns that are most related."""
     columns, real = splits.schema.axes, _values(splits, splits.train.x[:POINTS])
-    numeric = [j for j, column in enumerate(columns) if not column.levels]
+    numeric = [j for j, column in enumerate(columns) if not column.categories]
     related = real.argsort(0).argsort(0).T.double().corrcoef().abs()
     pairs: list[tuple[int, int]] = []
     for pair in sorted(itertools.combinations(numeric, 2), key=lambda pair: -related[pair]):

@@ -1,4 +1,4 @@
-"""What a study of a trained model ends in: metrics.json and report.html."""
+"""What a evaluator of a trained model ends in: metrics.json and report.html."""
 
 import json
 import math
@@ -24,10 +24,10 @@ class Results:
         write_text(folder / "report.html", self.page)
 
 
-class Study(Protocol):
+class Evaluator(Protocol):
     """One kind of data's baselines, pictures and measures."""
 
-    baselines: dict[str, float]  # their validation scores
+    validation_scores: dict[str, float]  # of the baselines
 
     def progress_pictures(self, model: Any) -> dict[str, Figure]: ...
 

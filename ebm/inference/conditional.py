@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ebm.baselines.mixture import Mixture
 from ebm.derivatives import EnergyFunction
+from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed
 from ebm.inference.latent import Latent
 from ebm.operations import affine
-from ebm.samplers.proposal import Proposal
 from ebm.samplers.strategies import Sampler, Target
 from ebm.transforms.transform import Transform
 
@@ -21,18 +21,18 @@ class Conditional(NamedTuple):
     free: Tensor
     centre: Tensor  # the row behind the column-wise stages of the transform, at z = 0
     root: Tensor
-    guide: Mixture  # over z
+    mixture: Mixture  # over z
 
     @classmethod
     def of(cls, latent: Latent, x: Tensor) -> "Conditional":
         """For one row of coordinates `x` (1, d), whose NaNs are free."""
-        free, guide, w = x[0].isnan(), latent.column_guide, latent.transform.columnwise(x)[0]
-        marginal, slopes, covariances = guide.split(~free)
-        means = guide.means[:, free] + ((w[:, ~free] - marginal.means[:, None]) @ slopes)[:, 0]
-        guide = Mixture(marginal.log_joint(w[:, ~free])[0].softmax(0), means, covariances)
-        mean, covariance = guide.moments()
+        free, mixture, w = x[0].isnan(), latent.column_mixture, latent.transform.columnwise(x)[0]
+        marginal, slopes, covariances = mixture.split(~free)
+        means = mixture.means[:, free] + ((w[:, ~free] - marginal.means[:, None]) @ slopes)[:, 0]
+        mixture = Mixture(marginal.log_joint(w[:, ~free])[0].softmax(0), means, covariances)
+        mean, covariance = mixture.moments()
         w[0, free], root = mean, torch.linalg.cholesky(covariance).T
-        whitened = guide.mapped(root.inverse(), -mean @ root.inverse())
+        whitened = mixture.mapped(root.inverse(), -mean @ root.inverse())
         return cls(latent.transform, free, w, root, whitened)
 
     def restricted(self, energy: EnergyFunction) -> EnergyFunction:
@@ -54,5 +54,5 @@ def sample_given(
     if not x.isnan().any():
         return x.expand(n, -1)
     conditional = Conditional.of(latent, x)
-    target = Target(conditional.restricted(latent.level), Proposal(conditional.guide))
+    target = Target(conditional.restricted(latent.energy), HeavyTailed(conditional.mixture))
     return conditional.rows(sampler.draw(target, n, generator))

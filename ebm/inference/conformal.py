@@ -32,7 +32,7 @@ class Conformal:
         return float(self.calibration[-allowed] + ROUNDING) if allowed else math.inf
 
 
-def without_strangers(scores: Tensor) -> Tensor:
+def without_outliers(scores: Tensor) -> Tensor:
     """Sorted scores, with the few that are far above all others lowered to the highest of the rest.
 
     Such rows are outliers themselves. Left as they are, they would set a threshold that nothing

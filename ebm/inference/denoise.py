@@ -2,7 +2,7 @@
 
 The warp makes such noise non-Gaussian in the network's coordinates, so Tweedie's formula does not
 apply. Instead each cell's likelihood is approximated by a Gaussian "site" in its warped coordinate
-w. The guide times the sites is a mixture in closed form, and importance weights correct both.
+w. The mixture times the sites is a mixture in closed form, and importance weights correct both.
 """
 
 from typing import Any
@@ -34,7 +34,7 @@ def noise_scales(schema: Schema, sigma: Any) -> Tensor:
             scales[chosen] = scales.new_tensor([float(value) for _, value in sigma.items()])
     except (RuntimeError, TypeError, ValueError) as error:
         raise EBMError(f"sigma must be a number, or one for each of {schema.names}.") from error
-    scales[[bool(column.levels) for column in schema.columns]] = 0
+    scales[[bool(column.categories) for column in schema.columns]] = 0
     if not (scales.isfinite().all() and scales.min() >= 0 and scales.max() > 0):
         raise EBMError(f"sigma must be positive for a numeric column, not {sigma!r}.")
     return scales
@@ -44,8 +44,8 @@ def denoise(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> Te
     """Gaps, and columns whose `sigma` is zero, stay as given."""
     if not len(values):
         return values
-    guide, noisy = latent.guide, (sigma > 0) & ~values.isnan()
-    rows = CHUNK_VALUES // (guide.dim * max(8 * DRAWS, guide.means.numel()))
+    mixture, noisy = latent.mixture, (sigma > 0) & ~values.isnan()
+    rows = CHUNK_VALUES // (mixture.dim * max(8 * DRAWS, mixture.means.numel()))
     means = in_chunks(lambda part: _posterior_mean(latent, schema, part, sigma), values, rows)
     return torch.where(noisy, means, values)
 
@@ -60,13 +60,13 @@ def _posterior_mean(latent: Latent, schema: Schema, values: Tensor, sigma: Tenso
     site = precisions[:, None] * (w - centres[:, None]) ** 2
     noisy = (sigma > 0)[schema.modelled] & (precisions > 0)
     log_weights = torch.where(noisy[:, None], site - misfit, 0.0).sum(2) / 2
-    log_ratio = latent.level(flat @ latent.transform.matrix) + latent.column_guide.log_prob(flat)
+    log_ratio = latent.energy(flat @ latent.transform.matrix) + latent.column_mixture.log_prob(flat)
     return ((log_weights - log_ratio.view_as(log_weights)).softmax(1)[..., None] * clean).sum(1)
 
 
 def _sites(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
     """Each cell's site, matching the mean and variance of its posterior under its own marginal."""
-    mean, covariance = latent.column_guide.moments()
+    mean, covariance = latent.column_mixture.moments()
     variance = covariance.diagonal()
     steps = torch.linspace(-SITE_REACH, SITE_REACH, SITE_CELLS + 1).double()[:, None, None]
     grid = schema.encode((values + steps * sigma).flatten(0, 1))
@@ -82,17 +82,17 @@ def _sites(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> tup
 
 
 def _draw(latent: Latent, centres: Tensor, precisions: Tensor) -> Tensor:
-    """From the guide times the sites: (rows, DRAWS, d)."""
-    guide = latent.column_guide
-    prior = guide.inverse_factors.mT @ guide.inverse_factors
-    offsets = (guide.means - centres[:, None])[..., None]
+    """From the mixture times the sites: (rows, DRAWS, d)."""
+    mixture = latent.column_mixture
+    prior = mixture.inverse_factors.mT @ mixture.inverse_factors
+    offsets = (mixture.means - centres[:, None])[..., None]
     factors = torch.linalg.cholesky(prior + precisions.diag_embed()[:, None])
-    roots = torch.linalg.solve_triangular(factors, torch.eye(guide.dim).double(), upper=False)
+    roots = torch.linalg.solve_triangular(factors, torch.eye(mixture.dim).double(), upper=False)
     pulls = prior @ offsets
     shifts = roots.mT @ (roots @ pulls)
-    log_mass = guide.log_scales + roots.diagonal(dim1=2, dim2=3).log().sum(2)
+    log_mass = mixture.log_scales + roots.diagonal(dim1=2, dim2=3).log().sum(2)
     log_mass = log_mass - (pulls * (offsets - shifts)).sum((2, 3)) / 2
-    noise = Noise.shared(DRAWS, guide.dim)
+    noise = Noise.shared(DRAWS, mixture.dim)
     component = noise.components(log_mass)
     row = torch.arange(len(centres))[:, None]
     spread = coloured(noise.normal, roots, component)

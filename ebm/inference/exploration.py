@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ebm.baselines.gmm import GMM
-from ebm.baselines.mixture import Mixture
 from ebm.derivatives import EnergyFunction
+from ebm.distributions.gmm import GMM
+from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed
 from ebm.errors import EBMError
 from ebm.inference.priors import TablePrior
 from ebm.operations import Composed, Sum
 from ebm.samplers import HMC, MALA, run_chains
 from ebm.samplers.chains import Mover, temper
-from ebm.samplers.proposal import Proposal
 from ebm.samplers.strategies import LOWEST_RUNG, Target
 from ebm.tensors import generator_for
 
@@ -39,10 +39,13 @@ def explore(
     rest: list[tuple[float, EnergyFunction]] = [(1.0, others)] if others else []
     if ranked and ranked[0][0] > 0:
         weight, prior = ranked[0]
-        start = Proposal(_gaussians(torch.ones(1), dim))
+        start = HeavyTailed(_gaussians(torch.ones(1), dim))
         path, rows = _ladder(start, prior, weight, [*ranked[1:], *rest]), lambda z: prior.rows(z)[0]
     elif rest:
-        start, total = Proposal(_gaussians(torch.tensor(START_SCALES), dim)), Sum([*ranked, *rest])
+        start, total = (
+            HeavyTailed(_gaussians(torch.tensor(START_SCALES), dim)),
+            Sum([*ranked, *rest]),
+        )
         path, rows = lambda t: Sum([(1 - t**3, start), (t**3, total)]), lambda z: z
     else:
         raise EBMError("An energy needs a term of positive weight to be a density.")
@@ -55,9 +58,11 @@ def explore(
     u = ((z - mean) @ root.inverse()).float()
     u = run_chains(whitened, u, HMC(4), 8, 2, generator, thin=2).draws.flatten(0, 1).unique(dim=0)
     size = max(1, min(MOST_COMPONENTS, len(u) // (dim * max(dim, 20))))
-    guide = GMM(size, ridge=1e-5, restarts=1, tol=3e-3).fit(u).mixture_
-    guide = guide.joined(_gaussians(torch.ones(1), dim), 0.1)
-    return Exploration(Target(whitened, Proposal(guide)), lambda u: rows(mean + u.double() @ root))
+    mixture = GMM(size, ridge=1e-5, restarts=1, tol=3e-3).fit(u).mixture_
+    mixture = mixture.joined(_gaussians(torch.ones(1), dim), 0.1)
+    return Exploration(
+        Target(whitened, HeavyTailed(mixture)), lambda u: rows(mean + u.double() @ root)
+    )
 
 
 def _gaussians(scales: Tensor, dim: int) -> Mixture:
@@ -67,10 +72,10 @@ def _gaussians(scales: Tensor, dim: int) -> Mixture:
 
 
 def _ladder(
-    start: Proposal, prior: TablePrior, weight: float, rest: list[tuple[float, EnergyFunction]]
+    start: HeavyTailed, prior: TablePrior, weight: float, rest: list[tuple[float, EnergyFunction]]
 ) -> Path:
     """The prior's noise falls while the other terms, and its own weight, are brought in."""
-    low = prior.latent.level.sigma
+    low = prior.latent.energy.sigma
     top = prior.latent.top_sigma or low
 
     def at(t: float) -> EnergyFunction:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ebm.baselines.mixture import Mixture
+from ebm.distributions.mixture import Mixture
 from ebm.inference.latent import Latent
 from ebm.tensors import normal_like, uniform_like
 
@@ -101,11 +101,11 @@ def weighted_completions(
     latent: Latent, w: Tensor, draws: int
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Completions with log importance weights, whose mean is exp(−E) integrated over the gaps."""
-    guide, matrix = latent.column_guide, latent.transform.matrix
+    mixture, matrix = latent.column_mixture, latent.transform.matrix
     log_det = matrix.slogdet().logabsdet
-    for rows, filled, log_seen in completions(guide, w, Noise.shared(draws, w.shape[1])):
+    for rows, filled, log_seen in completions(mixture, w, Noise.shared(draws, w.shape[1])):
         flat = filled.flatten(0, 1)
-        log_ratio = log_det - latent.level(flat @ matrix) - guide.log_prob(flat)
+        log_ratio = log_det - latent.energy(flat @ matrix) - mixture.log_prob(flat)
         yield rows, filled, log_ratio.view(len(rows), draws) + log_seen[:, None]
 
 
@@ -123,10 +123,10 @@ def marginal_log_density(latent: Latent, x: Tensor, draws: int) -> Tensor:
 
 
 def fill_centrally(latent: Latent, x: Tensor) -> Tensor:
-    """`x` with each gap at the guide's conditional mean."""
+    """`x` with each gap at the mixture's conditional mean."""
     if not x.isnan().any():
         return x
     w = latent.transform.columnwise(x)[0]
-    for rows, draws, _ in completions(latent.column_guide, w, Noise.shared(32, w.shape[1])):
+    for rows, draws, _ in completions(latent.column_mixture, w, Noise.shared(32, w.shape[1])):
         w[rows] = draws.mean(1)
     return torch.where(x.isnan(), latent.transform.columnwise_inverse(w), x)

@@ -42,7 +42,7 @@ def _chunk(latent: Latent, schema: Schema, values: Tensor, coverage: float) -> I
 
 def _honouring_formulas(schema: Schema, draws: Tensor, weights: Tensor, values: Tensor) -> Tensor:
     """Condition the draws on each observed total, by regressing its error out of them."""
-    weights, numeric = weights[..., None], torch.tensor([not c.levels for c in schema.columns])
+    weights, numeric = weights[..., None], torch.tensor([not c.categories for c in schema.columns])
     for j, column in enumerate(schema.columns):
         if column.formula:
             centred = draws - (weights * draws).sum(1, keepdim=True)
@@ -58,8 +58,8 @@ def summarise(schema: Schema, draws: Tensor, weights: Tensor, coverage: float) -
     tails = draws.new_tensor([(1 - coverage) / 2, (1 + coverage) / 2]).repeat(len(draws), 1)
     summaries = []
     for column, cells in zip(schema.columns, draws.unbind(2), strict=True):
-        if column.levels:
-            votes = weights.new_zeros(len(cells), len(column.levels))
+        if column.categories:
+            votes = weights.new_zeros(len(cells), len(column.categories))
             centre = votes.scatter_add_(1, cells.long(), weights).argmax(1).double()
         else:
             centre = (cells * weights).sum(1)

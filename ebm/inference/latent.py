@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ebm.baselines.mixture import Mixture
-from ebm.nets.level import Level
-from ebm.samplers.proposal import Proposal
+from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed
+from ebm.nets.network_energy import NetworkEnergy
 from ebm.samplers.strategies import Target
 from ebm.transforms.transform import Transform
 
@@ -16,24 +16,24 @@ from ebm.transforms.transform import Transform
 @dataclass(frozen=True)
 class Latent:
     transform: Transform
-    level: Level
-    guide: Mixture  # close to the density, over y
+    energy: NetworkEnergy
+    mixture: Mixture  # close to the density, over y
     top_sigma: float | None  # the top of the noise ladder, if there was one
 
     @cached_property
     def target(self) -> Target:
-        return Target(self.level, Proposal(self.guide), self.top_sigma)
+        return Target(self.energy, HeavyTailed(self.mixture), self.top_sigma)
 
     @cached_property
-    def column_guide(self) -> Mixture:
-        """The guide before the columns are mixed, where a cell of a row is one coordinate."""
-        return self.guide.mapped(self.transform.inverse_matrix, torch.zeros(()))
+    def column_mixture(self) -> Mixture:
+        """The mixture before the columns are mixed, where a cell of a row is one coordinate."""
+        return self.mixture.mapped(self.transform.inverse_matrix, torch.zeros(()))
 
     @cached_property
     def precise(self) -> "Latent":
-        return replace(self, level=self.level.precise())
+        return replace(self, energy=self.energy.precise())
 
     def log_density(self, x: Tensor) -> Tensor:
         """log p(x) + log Z, for complete coordinates."""
         y, log_det = self.transform.forward(x)
-        return log_det - self.level(y)
+        return log_det - self.energy(y)

@@ -84,7 +84,7 @@ def cluster(latent: Latent, x: Tensor, depth: float) -> tuple[Tensor, Tensor]:
     if not len(x):
         return torch.empty(0, dtype=torch.long), x
     warp = SmoothedWarp(latent.transform, x)
-    landscape = Composed(latent.level, warp)
+    landscape = Composed(latent.energy, warp)
     ends = descend(landscape, warp.coordinates(x))
     energies, labels = landscape(ends), torch.full((len(x),), -1)
     along = torch.linspace(0, 1, PATH_POINTS, dtype=ends.dtype)[:, None, None]

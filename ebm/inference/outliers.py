@@ -16,10 +16,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ebm.inference.conformal import UNSEEN_PENALTY, Conformal, without_strangers
+from ebm.inference.conformal import UNSEEN_PENALTY, Conformal, without_outliers
 from ebm.inference.gaps import fill_centrally
 from ebm.inference.latent import Latent
-from ebm.nets.level import CHUNK_ROWS, FARTHEST
+from ebm.nets.network_energy import CHUNK_ROWS, FARTHEST
 from ebm.samplers.strategies import Ladder
 from ebm.tensors import generator_for, in_chunks
 from ebm.transforms.robust import tame_std
@@ -43,25 +43,23 @@ class OutlierRule(Conformal):
     ) -> "OutlierRule":
         cells = ordinary[:, schema.modelled]
         scales = torch.stack([tame_std(each) for each in cells.T])
-        ordered = torch.tensor([len(column.levels) <= 2 for column in schema.axes])
+        ordered = torch.tensor([len(column.categories) <= 2 for column in schema.axes])
         scales = torch.where(ordered & (scales > 0), scales, math.inf)
         y = Ladder(levels=12, moves=1, jumps=4).draw(latent.target, LANDMARKS, generator_for(0))
         landmarks = schema.decode(latent.transform.inverse(y))[:, schema.modelled] / scales
         rule = cls(torch.empty(0), scales, landmarks, torch.empty(0), torch.empty(0))
         views = rule._views(latent, schema, ordinary[:REFERENCE_ROWS])
         low, middle, high = views.quantile(views.new_tensor([0.1, 0.5, 0.9]), dim=0)
-        tamed = torch.stack([without_strangers(each) for each in views.T], 1)
+        tamed = torch.stack([without_outliers(each) for each in views.T], 1)
         spreads = torch.maximum(high - low, (tamed - middle).abs().mean(0)).clamp(min=1e-2)
         rule = replace(rule, centres=middle, spreads=spreads / views.new_tensor(VIEW_WEIGHTS))
-        return replace(
-            rule, calibration=without_strangers(rule.scores(latent, schema, calibration))
-        )
+        return replace(rule, calibration=without_outliers(rule.scores(latent, schema, calibration)))
 
     def _views(self, latent: Latent, schema: Schema, values: Tensor) -> Tensor:
         x = fill_centrally(latent, schema.encode(values))
         y, log_det = latent.transform.forward(x)
         log_det = log_det.clamp(min=-FARTHEST)  # −∞ outside a support
-        energy, centre = latent.precise.level(y), self.landmarks.mean(0)
+        energy, centre = latent.precise.energy(y), self.landmarks.mean(0)
         rows = schema.decode(x, valid=False)[:, schema.modelled] / self.column_scales
         rows, landmarks = (rows - centre).clamp(-FARTHEST, FARTHEST), self.landmarks - centre
 

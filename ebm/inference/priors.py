@@ -56,7 +56,7 @@ class TablePrior:
     def over_z(self, sigma: float) -> EnergyFunction:
         """The energy of z at a noise level: at the model's own, self(x) + log |det ∂z/∂x|."""
         return Composed(
-            self.conditional.restricted(self.latent.level.at(sigma)), lambda z: (z, self._constant)
+            self.conditional.restricted(self.latent.energy.at(sigma)), lambda z: (z, self._constant)
         )
 
     @cached_property

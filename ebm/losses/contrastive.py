@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from ebm.arguments import wanted
-from ebm.baselines import GMM
-from ebm.baselines.mixture import Mixture
 from ebm.derivatives import EnergyFunction, energy
+from ebm.distributions.gmm import GMM
+from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective
-from ebm.samplers.proposal import Proposal
 from ebm.tensors import generator_for, is_count
 
 STEEPEST = 10.0
@@ -55,15 +55,15 @@ class NoiseContrastive(Objective):
         self.generator, self.ratio, self.noise = generator, ratio, noise
         self.log_z = nn.Parameter(torch.zeros(()))
 
-    def prepare(self, guide: Mixture, batch_size: int) -> None:
-        self.noise = self.noise or guide
-        self.log_z.data.fill_(guide.dim / 2 * math.log(2 * math.pi))  # of a unit Gaussian
+    def prepare(self, mixture: Mixture, batch_size: int) -> None:
+        self.noise = self.noise or mixture
+        self.log_z.data.fill_(mixture.dim / 2 * math.log(2 * math.pi))  # of a unit Gaussian
 
     def forward(self, net: EnergyFunction, x: Tensor, context: Tensor | None = None) -> Tensor:
         if context is not None and wanted(net).context:
             raise EBMError("loss=nce learns one normaliser, and each context needs its own.")
         self.noise = (self.noise or GMM(max_components=8).fit(x.flatten(1)).mixture_).to(x.device)
-        noise = Proposal(self.noise)  # its heavy tails let the loss see beyond the data
+        noise = HeavyTailed(self.noise)  # its heavy tails let the loss see beyond the data
         drawn = noise.sample(self.ratio * len(x), generator_for(None, device=x.device)).to(x)
         rows = torch.cat([x, drawn.view(-1, *x.shape[1:])])
         a = noise(rows.detach().flatten(1)) - energy(net, rows) - self.log_z - math.log(self.ratio)

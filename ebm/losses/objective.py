@@ -35,8 +35,8 @@ class Objective(nn.Module):
     samples = False  # whether it draws from a model or a mixture, by a generator of its own
     takes_axes = False  # whether it needs the curvature along every axis
 
-    def prepare(self, guide: Any, batch_size: int) -> None:
-        """Called once before training on a table, with a `Mixture` or `Bits` that roughly fits."""
+    def prepare(self, mixture: Any, batch_size: int) -> None:
+        """Called once before training on a table, with a mixture that roughly fits it."""
 
     def rows(self, net: EnergyFunction, batch: Batch) -> tuple[Tensor, Derivatives]:
         """Unbiased estimates of ½‖∇E‖² − ΔE, (B,), and the derivatives that they came from."""

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ebm.arguments import wanted
-from ebm.baselines.bernoulli import Bits
-from ebm.baselines.mixture import Mixture
 from ebm.derivatives import EnergyFunction, energy
+from ebm.distributions.bernoulli import BitMixture
+from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed, Proposal
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective
 from ebm.operations import flattened
@@ -14,24 +15,23 @@ from ebm.samplers.chains import LARGEST_STEP, jitter
 from ebm.samplers.flips import WithPairs
 from ebm.samplers.jump import Jump
 from ebm.samplers.mala import MALA
-from ebm.samplers.proposal import Proposal, Tractable
 from ebm.samplers.state import State
 from ebm.tensors import generator_for, is_count
 
 TUNING_GAIN = 0.1
 
 
-def _proposal(guide: Mixture | Bits) -> Tractable:
-    return guide if isinstance(guide, Bits) else Proposal(guide)
+def _proposal(mixture: Mixture | BitMixture) -> Proposal:
+    return mixture if isinstance(mixture, BitMixture) else HeavyTailed(mixture)
 
 
 class ContrastiveDivergence(Objective):
     """Mean E over the data less mean E over chains that follow the model.
 
     Its gradient is that of the negative log-likelihood, as far as the chains keep up. Each call
-    moves them `steps` MALA steps. After `prepare` they also try a jump to a draw from the guide,
-    without which separate modes would keep whatever share of chains they started with. With a guide
-    of bits, the steps are flips.
+    moves them `steps` MALA steps. After `prepare` they also try a jump to a draw from the mixture,
+    without which separate modes would keep whatever share of chains they started with. With a
+    mixture of bits, the steps are flips.
     """
 
     suits = ("real",)
@@ -45,13 +45,13 @@ class ContrastiveDivergence(Objective):
         if not is_count(steps):
             raise EBMError(f"steps must be a positive integer, not {steps!r}.")
         self.steps = steps
-        self.guide: Mixture | Bits | None = None
+        self.mixture: Mixture | BitMixture | None = None
         self.register_buffer("chains", torch.empty(0))
         self.register_buffer("step_size", torch.tensor(0.5))
 
-    def prepare(self, guide: Mixture | Bits, batch_size: int) -> None:
+    def prepare(self, mixture: Mixture | BitMixture, batch_size: int) -> None:
         # Never training rows: a chain that had not moved would put one in the checkpoint.
-        self.guide, self.chains = guide, _proposal(guide).sample(batch_size, generator_for(0))
+        self.mixture, self.chains = mixture, _proposal(mixture).sample(batch_size, generator_for(0))
 
     def forward(self, net: EnergyFunction, x: Tensor, context: Tensor | None = None) -> Tensor:
         if context is not None and wanted(net).context:
@@ -61,11 +61,11 @@ class ContrastiveDivergence(Objective):
         flat = flattened(net, x.shape[1:])
         with torch.no_grad():
             generator = generator_for(None, device=x.device)
-            kernel = WithPairs() if isinstance(self.guide, Bits) else MALA()
+            kernel = WithPairs() if isinstance(self.mixture, BitMixture) else MALA()
             state, size = State.at(flat, self.chains.to(x)), self.step_size.to(x)
-            if self.guide:
-                self.guide = self.guide.to(x.device)
-                state = Jump(_proposal(self.guide)).step(flat, state, generator)
+            if self.mixture:
+                self.mixture = self.mixture.to(x.device)
+                state = Jump(_proposal(self.mixture)).step(flat, state, generator)
             for _ in range(self.steps):
                 # As `Mover` does, but the step stays on the device.
                 sizes = size * jitter(state.value, generator)

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from ebm.arguments import wanted
-from ebm.baselines.bernoulli import Bits
 from ebm.derivatives import EnergyFunction, axes, energy
+from ebm.distributions.bernoulli import BitMixture
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective
 from ebm.losses.persistent import ContrastiveDivergence
@@ -38,13 +38,13 @@ class RatioMatching(Objective):
         if not contrast >= 0:
             raise EBMError(f"contrast must not be negative, as {contrast!r} is.")
         self.flips, self.contrast = flips, contrast
-        self.guide: Bits | None = None
+        self.mixture: BitMixture | None = None
         self.persistent = ContrastiveDivergence()
 
-    def prepare(self, guide: Bits, batch_size: int) -> None:
-        self.flips, self.guide = self.flips or MOST_FLIPS, guide
-        self.persistent.steps = min(MOST_CHAIN_STEPS, 1 + guide.dim // 4)
-        self.persistent.prepare(guide, batch_size)
+    def prepare(self, mixture: BitMixture, batch_size: int) -> None:
+        self.flips, self.mixture = self.flips or MOST_FLIPS, mixture
+        self.persistent.steps = min(MOST_CHAIN_STEPS, 1 + mixture.dim // 4)
+        self.persistent.prepare(mixture, batch_size)
 
     def forward(self, net: EnergyFunction, x: Tensor, context: Tensor | None = None) -> Tensor:
         conditional = context is not None and wanted(net).context
@@ -60,10 +60,10 @@ class RatioMatching(Objective):
         rows = torch.cat([x, (x - masks).abs().flatten(0, 1)])
         energies = energy(net, rows, None, context).view(-1, len(x))
         local = (energies[0] - energies[1:]).sigmoid().square().mean() * d
-        if self.guide is None or not self.contrast or conditional:  # its draws have no context
+        if self.mixture is None or not self.contrast or conditional:  # its draws have no context
             return local
-        self.guide = guide = self.guide.to(x.device)
-        drawn = guide.sample(DRAWS_A_ROW * len(x), generator_for(None, device=x.device))
-        total = (guide(drawn) - energy(net, drawn)).logsumexp(0)
-        ranking = softplus(total + energies[0] - guide(x)).mean()
+        self.mixture = mixture = self.mixture.to(x.device)
+        drawn = mixture.sample(DRAWS_A_ROW * len(x), generator_for(None, device=x.device))
+        total = (mixture(drawn) - energy(net, drawn)).logsumexp(0)
+        ranking = softplus(total + energies[0] - mixture(x)).mean()
         return local + self.contrast * (ranking + self.persistent(net, x))

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ebm.derivatives import EnergyFunction
+from ebm.distributions.proposal import Proposal, bridge
 from ebm.normalizer.estimate import LogZ
 from ebm.normalizer.importance import log_mean_weight
 from ebm.samplers.chains import Mover, anneal
 from ebm.samplers.hmc import HMC
-from ebm.samplers.proposal import Tractable, bridge
 from ebm.samplers.state import Kernel
 
 KERNEL = HMC(leapfrog_steps=6)
@@ -36,7 +36,7 @@ def bennett(forward: Tensor, reverse: Tensor) -> tuple[float, float]:
 
 def by_annealing(
     energy: EnergyFunction,
-    proposal: Tractable,
+    proposal: Proposal,
     samples: Tensor,
     chains: int,
     generator: torch.Generator,

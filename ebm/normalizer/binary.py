@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from ebm.baselines.bernoulli import BernoulliMixture, Bits
 from ebm.derivatives import EnergyFunction
-from ebm.nets.level import CHUNK_ROWS
+from ebm.distributions.bernoulli import BernoulliMixture, BitMixture
+from ebm.nets.network_energy import CHUNK_ROWS
 from ebm.normalizer.annealing import by_annealing
 from ebm.normalizer.estimate import LogZ
 from ebm.normalizer.importance import by_importance
@@ -28,19 +28,19 @@ def by_enumeration(energy: EnergyFunction, dim: int) -> LogZ:
 
 
 @torch.no_grad()
-def binary_log_z(energy: EnergyFunction, guide: Bits, seed: int | None = 0) -> LogZ:
-    """The guide is first joined by a mixture over the energy's own samples, as for real rows."""
-    if guide.dim <= MOST_ENUMERATED_BITS:
-        return by_enumeration(energy, guide.dim)
+def binary_log_z(energy: EnergyFunction, mixture: BitMixture, seed: int | None = 0) -> LogZ:
+    """The mixture is first joined by a mixture over the energy's own samples, as for real rows."""
+    if mixture.dim <= MOST_ENUMERATED_BITS:
+        return by_enumeration(energy, mixture.dim)
     generator = generator_for(seed, "normalizer")
-    rows = Gibbs().draw_bits(energy, guide, EXPLORERS, generator)
-    extra = BernoulliMixture(min(64, 2 * len(guide.logits)), 3.0).fit(rows, rows).bits_
-    log_weights = torch.cat([guide.log_weights, extra.log_weights]) - math.log(2)
-    proposal = Bits(log_weights, torch.cat([guide.logits, extra.logits]))
+    rows = Gibbs().draw_bits(energy, mixture, EXPLORERS, generator)
+    extra = BernoulliMixture(min(64, 2 * len(mixture.logits)), 3.0).fit(rows, rows).bits_
+    log_weights = torch.cat([mixture.log_weights, extra.log_weights]) - math.log(2)
+    proposal = BitMixture(log_weights, torch.cat([mixture.logits, extra.logits]))
     quick = by_importance(energy, proposal, generator)
     if quick.converged:
         return quick
-    samples = Gibbs().draw_bits(energy, guide, CHAINS, generator)
-    moves = min(MOST_MOVES, math.ceil(guide.dim / 4))
+    samples = Gibbs().draw_bits(energy, mixture, CHAINS, generator)
+    moves = min(MOST_MOVES, math.ceil(mixture.dim / 4))
     slow = by_annealing(energy, proposal, samples, CHAINS, generator, WithPairs(), moves)
     return slow.after(quick)

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ebm.baselines.base import finite_rows, tuning_split
-from ebm.baselines.gmm import GMM
-from ebm.baselines.mixture import Mixture
-from ebm.baselines.rough import rough_fit
 from ebm.derivatives import EnergyFunction
+from ebm.distributions.fitting import fit_transformed_mixture
+from ebm.distributions.gmm import GMM
+from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed
+from ebm.distributions.tuning import finite_rows, tuning_split
 from ebm.normalizer.annealing import by_annealing
 from ebm.normalizer.estimate import LogZ
 from ebm.normalizer.importance import by_importance, patched
 from ebm.normalizer.quadrature import by_quadrature
 from ebm.operations import Composed
 from ebm.samplers import HMC, Ladder, run_chains
-from ebm.samplers.proposal import Proposal
 from ebm.samplers.strategies import Target
 from ebm.tensors import generator_for
 from ebm.transforms.transform import Transform
@@ -29,15 +29,15 @@ EXPLORERS, ANNEALING_CHAINS = 4096, 512
 @torch.no_grad()
 def guided_log_z(
     energy: EnergyFunction,
-    guide: Mixture,
+    mixture: Mixture,
     samples: Callable[[], Tensor],
     seed: int | None,
     chains: int = 2048,
 ) -> LogZ:
-    """`guide` roughly fits the density, and reverse annealing starts from `samples()`."""
-    if guide.dim <= 2:
-        return by_quadrature(energy, guide)
-    generator, proposal = generator_for(seed, "normalizer"), Proposal(guide)
+    """`mixture` roughly fits the density, and reverse annealing starts from `samples()`."""
+    if mixture.dim <= 2:
+        return by_quadrature(energy, mixture)
+    generator, proposal = generator_for(seed, "normalizer"), HeavyTailed(mixture)
     quick = by_importance(energy, proposal, generator)
     if not quick.converged:
         proposal = patched(energy, proposal, generator)
@@ -48,23 +48,23 @@ def guided_log_z(
 
 
 def explored_log_z(target: Target, seed: int) -> LogZ:
-    """log Z of a trained energy, whose own samples first improve the guide.
+    """log Z of a trained energy, whose own samples first improve the mixture.
 
-    The ladder finds thin ridges that the guide smooths over, and any mass that the network put
+    The ladder finds thin ridges that the mixture smooths over, and any mass that the network put
     where there are no data. Left uncounted, either would flatter the likelihood.
     """
-    guide, generator = target.proposal.mixture, generator_for(seed, "explorers")
-    if guide.dim > 2:
+    mixture, generator = target.proposal.mixture, generator_for(seed, "explorers")
+    if mixture.dim > 2:
         starts = Ladder().draw(target, EXPLORERS, generator)
         moved = run_chains(target.energy, starts, HMC(4), warmup=3, draws=4, seed=seed, thin=2)
         rows = moved.draws.flatten(0, 1).unique(dim=0)
-        size = max(1, min(48, len(rows) // (guide.dim * max(guide.dim, 20))))
+        size = max(1, min(48, len(rows) // (mixture.dim * max(mixture.dim, 20))))
         fitted = GMM(size, ridge=0.005, restarts=1, tol=3e-3).fit(rows).mixture_
-        guide = guide.joined(fitted, 0.6 if size > 8 else 0.3)
-    # Reverse annealing starts from a separate run: particles of one run are kin, and a guide
+        mixture = mixture.joined(fitted, 0.6 if size > 8 else 0.3)
+    # Reverse annealing starts from a separate run: particles of one run are kin, and a mixture
     # fitted to some of them would favour the rest.
     samples = partial(Ladder().draw, target, ANNEALING_CHAINS, generator)
-    return guided_log_z(target.energy, guide, samples, seed, ANNEALING_CHAINS)
+    return guided_log_z(target.energy, mixture, samples, seed, ANNEALING_CHAINS)
 
 
 def estimate_log_z(energy: EnergyFunction, samples: Any, seed: int | None = 0) -> LogZ:
@@ -74,9 +74,9 @@ def estimate_log_z(energy: EnergyFunction, samples: Any, seed: int | None = 0) -
     transform and a mixture, and the integral is taken in the transformed coordinates.
     """
     rows, held = tuning_split(finite_rows(samples), None, seed)
-    transform, guide = rough_fit(rows, held, ("whiten", "warp"), seed)
+    transform, mixture = fit_transformed_mixture(rows, held, ("whiten", "warp"), seed)
     return guided_log_z(
-        transformed(energy, transform), guide, lambda: transform.forward(held)[0], seed
+        transformed(energy, transform), mixture, lambda: transform.forward(held)[0], seed
     )
 
 

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from ebm.baselines.gmm import GMM
 from ebm.derivatives import EnergyFunction
-from ebm.nets.level import CHUNK_ROWS
+from ebm.distributions.gmm import GMM
+from ebm.distributions.proposal import HeavyTailed, Proposal
+from ebm.nets.network_energy import CHUNK_ROWS
 from ebm.normalizer.estimate import LogZ
 from ebm.samplers.chains import effective_size, run_chains
 from ebm.samplers.mala import MALA
-from ebm.samplers.proposal import Proposal, Tractable
 from ebm.tensors import in_chunks
 
 ROUND_DRAWS, CHUNK_DRAWS, MOST_ROUNDS = 50_000, 10_000, 8
@@ -49,22 +49,24 @@ def pareto_k(log_weights: Tensor) -> float:
     return float((-(posterior @ rates) * excess).log1p().mean())
 
 
-def importance_log_weights(energy: EnergyFunction, proposal: Tractable, x: Tensor) -> Tensor:
+def importance_log_weights(energy: EnergyFunction, proposal: Proposal, x: Tensor) -> Tensor:
     return proposal(x).double() - in_chunks(energy, x, CHUNK_ROWS)
 
 
-def patched(energy: EnergyFunction, proposal: Proposal, generator: torch.Generator) -> Proposal:
+def patched(
+    energy: EnergyFunction, proposal: HeavyTailed, generator: torch.Generator
+) -> HeavyTailed:
     """Add broad components where the weights are largest, which is where the proposal is thin."""
     x = proposal.sample(min(ROUND_DRAWS, 2**24 // proposal.mixture.dim), generator)
     worst = importance_log_weights(energy, proposal, x).nan_to_num(-math.inf).topk(PATCH_DRAWS)
     nearby = run_chains(energy, x[worst.indices], MALA(), 20, 4, generator, thin=5)
     patch = GMM(PATCH_COMPONENTS, ridge=0.1, restarts=1, tol=3e-3).fit(nearby.draws.flatten(0, 1))
-    return Proposal(proposal.mixture.joined(patch.mixture_, 0.25))
+    return HeavyTailed(proposal.mixture.joined(patch.mixture_, 0.25))
 
 
 def by_importance(
     energy: EnergyFunction,
-    proposal: Tractable,
+    proposal: Proposal,
     generator: torch.Generator,
     wanted_stderr: float = WANTED_STDERR,
 ) -> LogZ:

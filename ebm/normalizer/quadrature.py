@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from ebm.baselines.mixture import Mixture
 from ebm.derivatives import EnergyFunction
-from ebm.nets.level import CHUNK_ROWS
+from ebm.distributions.mixture import Mixture
+from ebm.nets.network_energy import CHUNK_ROWS
 from ebm.normalizer.estimate import LogZ
 from ebm.tensors import in_chunks
 
@@ -16,13 +16,13 @@ NODES = {1: (2**12, 2**15, 2**18), 2: (2**9, 2**10, 2**11)}
 TOLERANCE = 2e-3
 
 
-def by_quadrature(energy: EnergyFunction, guide: Mixture) -> LogZ:
+def by_quadrature(energy: EnergyFunction, mixture: Mixture) -> LogZ:
     """Refine until the grid agrees with every other node of itself; that gap is the error.
 
-    `guide` only centres and scales the grid.
+    `mixture` only centres and scales the grid.
     """
-    d, (mean, covariance) = guide.dim, guide.moments()
-    # A guide fitted to a few collinear rows is far thinner than the energy.
+    d, (mean, covariance) = mixture.dim, mixture.moments()
+    # A mixture fitted to a few collinear rows is far thinner than the energy.
     factor = torch.linalg.cholesky(covariance + 0.01 * covariance.diagonal().diag())
     for nodes in NODES[d]:
         t = torch.linspace(-REACH, REACH, nodes + 1, dtype=torch.float64)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ebm.baselines.bernoulli import Bits
 from ebm.derivatives import EnergyFunction
+from ebm.distributions.bernoulli import BitMixture
+from ebm.distributions.proposal import bridge
 from ebm.errors import EBMError
 from ebm.samplers.chains import Mover, anneal, resample
 from ebm.samplers.flips import GibbsFlip, InformedFlip, WithPairs
 from ebm.samplers.jump import Jump
-from ebm.samplers.proposal import bridge
 from ebm.samplers.strategies import in_crowds
 from ebm.tensors import is_count
 
@@ -36,19 +36,22 @@ class Gibbs:
 
     @torch.no_grad()
     def draw_bits(
-        self, energy: EnergyFunction, guide: Bits, n: int, generator: torch.Generator
+        self, energy: EnergyFunction, mixture: BitMixture, n: int, generator: torch.Generator
     ) -> Tensor:
         mover = Mover(WithPairs(InformedFlip() if self.informed else GibbsFlip()), generator)
-        flips, path = self.sweeps * min(guide.dim, MOST_FLIPS), bridge(guide, energy, TEMPERATURES)
+        flips, path = (
+            self.sweeps * min(mixture.dim, MOST_FLIPS),
+            bridge(mixture, energy, TEMPERATURES),
+        )
 
         def crowd(size: int) -> Tensor:
-            start, moves = guide.sample(size, generator), math.ceil(flips / TEMPERATURES)
+            start, moves = mixture.sample(size, generator), math.ceil(flips / TEMPERATURES)
             state, log_weights = anneal(path, start, mover, moves, resampling=True)
             state = state.take(resample(log_weights, size, generator))
             for _ in range(JUMPS):
-                state = Jump(guide, TRIES).step(energy, state, generator)
+                state = Jump(mixture, TRIES).step(energy, state, generator)
                 for _ in range(math.ceil(flips / JUMPS)):
                     state = mover.move(energy, state)
             return state.x
 
-        return in_crowds(crowd, n, guide.dim)
+        return in_crowds(crowd, n, mixture.dim)

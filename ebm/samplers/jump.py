@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ebm.derivatives import EnergyFunction
 from ebm.derivatives import energy as value_of
+from ebm.distributions.proposal import Proposal
 from ebm.samplers.mala import MALA
-from ebm.samplers.proposal import Tractable
 from ebm.samplers.state import State, acceptance
 from ebm.tensors import uniform_like
 
@@ -17,7 +17,7 @@ from ebm.tensors import uniform_like
 class Jump:
     """Propose `tries` fresh draws in turn. Unlike a local move, this can cross between modes."""
 
-    proposal: Tractable
+    proposal: Proposal
     tries: int = 1
 
     def step(self, energy: EnergyFunction, state: State, generator: torch.Generator) -> State:
@@ -36,7 +36,7 @@ class Jump:
 class Guided:
     """A `Jump`, then a MALA step: far quicker to mix than either, given a fair proposal."""
 
-    proposal: Tractable
+    proposal: Proposal
     tries: int = 4
     target_acceptance: float = MALA.target_acceptance
 

@@ -8,14 +8,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ebm.baselines.mixture import Mixture
 from ebm.derivatives import EnergyFunction
+from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed, bridge
 from ebm.errors import EBMError
-from ebm.nets.level import Level
+from ebm.nets.network_energy import NetworkEnergy
 from ebm.samplers.chains import Mover, anneal, resample, run_chains
 from ebm.samplers.jump import Jump
 from ebm.samplers.mala import MALA
-from ebm.samplers.proposal import Proposal, bridge
 from ebm.samplers.state import Kernel, State
 
 # Resampling needs a crowd to keep the modes' weights; a larger one only costs memory.
@@ -26,8 +26,10 @@ LOWEST_RUNG, MOST_UNRENEWED = 0.01, 0.01
 
 class Target(NamedTuple):
     energy: EnergyFunction
-    proposal: Proposal
-    top_sigma: float | None = None  # set if `energy` is a Level of a network trained on a ladder
+    proposal: HeavyTailed
+    top_sigma: float | None = (
+        None  # set if `energy` is a NetworkEnergy of a network trained on a ladder
+    )
 
 
 class Sampler(Protocol):
@@ -59,13 +61,13 @@ class Ladder:
         if self.levels < 2 or min(self.moves, self.jumps) < 0:
             raise EBMError("The ladder needs two or more levels, and no negative count of moves.")
 
-    def path(self, target: Target) -> tuple[Proposal, list[EnergyFunction]]:
+    def path(self, target: Target) -> tuple[HeavyTailed, list[EnergyFunction]]:
         energy, proposal, top = target
         levels = round(self.levels * max(1, math.sqrt(proposal.mixture.dim / 10)))
-        if top is None or not isinstance(energy, Level):
+        if top is None or not isinstance(energy, NetworkEnergy):
             return proposal, bridge(proposal, energy, levels)
         mean, covariance = proposal.mixture.moments()
-        start = Proposal(Mixture(mean.new_ones(1), mean[None], covariance[None]))
+        start = HeavyTailed(Mixture(mean.new_ones(1), mean[None], covariance[None]))
         ends = [math.log10(sigma) for sigma in (top, max(energy.sigma, LOWEST_RUNG))]
         rungs = [energy.at(sigma) for sigma in torch.logspace(ends[0], ends[1], levels).tolist()]
         return start, [*bridge(start, rungs[0], 4), *rungs[1:-1], energy]

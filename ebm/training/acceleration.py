@@ -20,7 +20,7 @@ STEPS_THAT_REPAY_COMPILING = 15_000
 
 
 @dataclass(frozen=True)
-class Path:
+class FastPath:
     precision: str = FULL
     compile: bool = False
     replay: bool = False  # as a CUDA graph
@@ -78,7 +78,7 @@ def choose_path(
     device: str,
     precision: Any,
     compile: bool | None,
-) -> Path:
+) -> FastPath:
     by_sweeps = type(net) is Conv and isinstance(noise, NoiseLadder) and not noise.level_weight
     if precision is None:
         suits = by_sweeps and isinstance(loss, DenoisingScoreMatching) and has_bfloat16(device)
@@ -93,4 +93,4 @@ def choose_path(
         compile = suits and steps >= STEPS_THAT_REPAY_COMPILING and can_compile()
     # Only the package's own code is known to do the same work at every step.
     known = catalog.name_of("model", net) and catalog.name_of("loss", loss) and not loss.samples
-    return Path(precision, bool(compile), device == "cuda" and bool(known) and not compile)
+    return FastPath(precision, bool(compile), device == "cuda" and bool(known) and not compile)

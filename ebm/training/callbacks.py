@@ -11,7 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from ebm import checkpoint
-from ebm.evaluation.results import Study
+from ebm.evaluation.results import Evaluator
 from ebm.training.run import RunModule
 
 PICTURES_A_RUN = 4
@@ -38,7 +38,7 @@ class Checkpoints(lightning.Callback):
                 self.save_best(module, model)
             checkpoint.save(self.folder / checkpoint.LAST, model, **more)
 
-        module.team.share(write)
+        module.processes.share(write)
         self.saved = module.steps_done, len(module.history)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -54,16 +54,19 @@ class Checkpoints(lightning.Callback):
             self.save(module)
 
 
-class Board(lightning.Callback):
-    def __init__(self, folder: Path, study: Study, every: int, start: int) -> None:
+class TensorBoardEvents(lightning.Callback):
+    def __init__(self, folder: Path, evaluator: Evaluator, every: int, start: int) -> None:
         purged = start + 1 if start else None
         self.writer = SummaryWriter(str(folder), flush_secs=5, purge_step=purged)
-        self.study, self.every = study, every
+        self.evaluator, self.every = evaluator, every
         self.loggers: list[Logger] = []  # the user's own
         self.pictured = self.timed = start
         self.clock = time.perf_counter()
-        if study.baselines:
-            lines = [f"^validation/log_likelihood/{name}$" for name in ("ebm", *study.baselines)]
+        if evaluator.validation_scores:
+            lines = [
+                f"^validation/log_likelihood/{name}$"
+                for name in ("ebm", *evaluator.validation_scores)
+            ]
             self.writer.add_custom_scalars({"validation": {"log-likelihood": ["Multiline", lines]}})
 
     def scalars(self, values: dict[str, Any], step: int) -> None:
@@ -89,7 +92,7 @@ class Board(lightning.Callback):
         step = module.steps_done
         if (self.every and step % self.every == 0) or module.validation_due:
             terms = {f"loss/{name}": term.item() for name, term in module.last_terms.items()}
-            rows = (step - self.timed) * module.schedule.batch_size * module.team.size
+            rows = (step - self.timed) * module.schedule.batch_size * module.processes.size
             training = {
                 "loss/total": sum(terms.values()),
                 "train/loss": sum(terms.values()),
@@ -105,13 +108,13 @@ class Board(lightning.Callback):
     def _validated(self, module: RunModule) -> None:
         assert module.latest is not None
         step, steps, measure = module.steps_done, module.schedule.steps, module.problem.measure
-        scores = {"ebm": module.latest.value} | self.study.baselines
+        scores = {"ebm": module.latest.value} | self.evaluator.validation_scores
         self.scalars({f"validation/{measure}/{name}": v for name, v in scores.items()}, step)
         self.scalars({"val/loss": -module.latest.value}, step)
         if module.latest.sigma:
             self.scalars({"validation/sigma": module.latest.sigma}, step)
         if module.finished or step - self.pictured >= max(steps / PICTURES_A_RUN, 200):
-            self.pictures(self.study.progress_pictures(module.latest_model()), step)
+            self.pictures(self.evaluator.progress_pictures(module.latest_model()), step)
             self.pictured = step
 
     def hyperparameters(self, settings: dict[str, Any], results: dict[str, float]) -> None:

@@ -16,13 +16,13 @@ from ebm.errors import EBMError
 from ebm.nets import MLP
 from ebm.nets.anchored import Anchored
 from ebm.tensors import seeded
-from ebm.training.acceleration import Path
+from ebm.training.acceleration import FastPath
 from ebm.training.environment import restoring_signals, without_lightning_chatter
+from ebm.training.processes import ProcessGroup, StopRequests, layout
 from ebm.training.progress import ProgressBar
 from ebm.training.recipe import reading_sigmas
 from ebm.training.run import RunModule
 from ebm.training.tables import RealProblem
-from ebm.training.team import StopRequests, Team, layout
 from ebm.training.validation import FINAL_DRAWS
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def make_trainer(
     return trainer
 
 
-def join_team(trainer: lightning.Trainer) -> Team:
+def join_processes(trainer: lightning.Trainer) -> ProcessGroup:
     """Start the other processes now, so that rank 0 can share what it prepares."""
     strategy = trainer.strategy
     if trainer.world_size > 1 and strategy.launcher:
@@ -79,7 +79,7 @@ def join_team(trainer: lightning.Trainer) -> Team:
                 strategy.launcher.launch(strategy.setup_environment, trainer=trainer)
             except ValueError as error:
                 raise EBMError(f"Cannot start the processes: {error}") from error
-    return Team(trainer.global_rank, trainer.world_size)
+    return ProcessGroup(trainer.global_rank, trainer.world_size)
 
 
 def run(module: RunModule, callbacks: Sequence[lightning.Callback] = (), **options: Any) -> None:
@@ -107,7 +107,7 @@ def run(module: RunModule, callbacks: Sequence[lightning.Callback] = (), **optio
         except SystemExit as stop:  # how Lightning ends on an early signal, even with status 0
             raise KeyboardInterrupt from stop
         except RuntimeError as error:
-            if module.team.size > 1 and "Connection" in str(error):
+            if module.processes.size > 1 and "Connection" in str(error):
                 raise EBMError("Another process of this run has ended; resume the run.") from error
             raise
     if module.stopping or module.asked_to_stop:
@@ -117,32 +117,34 @@ def run(module: RunModule, callbacks: Sequence[lightning.Callback] = (), **optio
 def _or_anchored(module: RunModule) -> RunModule:
     """If the data really are a few Gaussians, no network learnt from scratch will match a mixture.
 
-    Where validation says so, train a second that starts from the guide, and keep the better.
+    Where validation says so, train a second that starts from the mixture, and keep the better.
     """
     net, problem = module.net, module.problem
     if type(net) is not MLP or not module.ladder or not isinstance(problem, RealProblem):
         return module
-    guide, held = problem.guide, problem.judge([], 0, draws=1)
-    lead = held.rows.mean(held.log_det + guide.log_prob(held.y.double())) - module.verdict.value
+    mixture, held = problem.mixture, problem.validator([], 0, draws=1)
+    lead = held.rows.mean(held.log_det + mixture.log_prob(held.y.double())) - module.kept.value
     if not lead > CLEAR_LEAD:
         return module
     log.info("A mixture leads by %.2f nats, so a second network starts from it.", lead)
     with seeded(module.schedule.seed):
-        anchored = Anchored(components=len(guide.weights), **net.arguments)
-    anchored.anchor(guide.weights, guide.means, guide.covariances)
+        anchored = Anchored(components=len(mixture.weights), **net.arguments)
+    anchored.anchor(mixture.weights, mixture.means, mixture.covariances)
     steps = math.ceil(module.schedule.steps / 8)
     short = replace(module.schedule, steps=steps, steps_between_validations=math.ceil(steps / 4))
-    second = RunModule(problem, anchored, module.loss, module.noise, short, Path(), Team())
+    second = RunModule(
+        problem, anchored, module.loss, module.noise, short, FastPath(), ProcessGroup()
+    )
     run(second, accelerator="cpu")
-    return max(module, second, key=lambda each: each.verdict.merit)
+    return max(module, second, key=lambda each: each.kept.merit)
 
 
 def finish(module: RunModule, anchor: bool = False, device: Any = "cpu") -> Any:
     """The model of the best weights. Only an image model is left on `device`."""
     assert module.latest is not None
-    if not math.isfinite(module.verdict.merit):
+    if not math.isfinite(module.kept.merit):
         raise EBMError("The validation score was never finite; check the network and the data.")
-    lost = module.verdict.value - module.latest.value
+    lost = module.kept.value - module.latest.value
     if module.best_step == 0 and (
         module.rollbacks or lost > COLLAPSE * module.problem.probe[0].numel() ** 0.5
     ):
@@ -157,10 +159,10 @@ def finish(module: RunModule, anchor: bool = False, device: Any = "cpu") -> Any:
     net.load_state_dict(module.best_weights)
     problem, sigma, sigmas = (
         module.problem,
-        module.verdict.sigma,
+        module.kept.sigma,
         reading_sigmas(module.noise, module.loss),
     )
     if isinstance(problem, RealProblem) and len(sigmas) > 1:
-        sigma = problem.judge(sigmas, module.schedule.seed, FINAL_DRAWS)(net, sigma).sigma
+        sigma = problem.validator(sigmas, module.schedule.seed, FINAL_DRAWS)(net, sigma).sigma
     problem.calibrate(model := problem.model(net, sigma, module.ladder))
     return model

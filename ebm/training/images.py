@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from ebm.data.images import ImageSplits
 from ebm.errors import EBMError
-from ebm.images import ImageModel
 from ebm.losses.noise import NoiseLadder
 from ebm.losses.objective import Objective
+from ebm.models.images import ImageModel
 from ebm.samplers.flow import denoised
 from ebm.tensors import generator_for, normal_like
 from ebm.training.feeds import Feed, Pixels
-from ebm.training.problem import Judge, Verdict
+from ebm.training.problem import Validation, Validator
+from ebm.training.processes import ProcessGroup
 from ebm.training.recipe import Recipe, image_ladder
-from ebm.training.team import Team
 
 SURVEYED_VALUES, JUDGED_IMAGES, MOST_ORDINARY, MOST_CALIBRATING = 2**25, 1024, 3000, 1999
 CHUNK_VALUES = 2**17
@@ -25,18 +25,20 @@ CHUNK_VALUES = 2**17
 @dataclass
 class ImageProblem:
     splits: ImageSplits
-    geometry: tuple[Tensor, float]
+    preprocessing: tuple[Tensor, float]
     measure = "denoising_psnr"
 
     @staticmethod
-    def survey(splits: ImageSplits, loss: Objective, kind: str, seed: int) -> tuple[Tensor, float]:
+    def preprocess(
+        splits: ImageSplits, loss: Objective, kind: str, seed: int
+    ) -> tuple[Tensor, float]:
         x = splits.take(splits.train[: SURVEYED_VALUES // math.prod(splits.shape)])
         if not (scale := float((x - x.mean(0)).std())) > 1e-4:
             raise EBMError("The training images are all alike, so there is no density to fit.")
         return x.mean(0), scale
 
     def _standardised(self, indices: Tensor) -> Tensor:
-        return (self.splits.take(indices) - self.geometry[0]) / self.geometry[1]
+        return (self.splits.take(indices) - self.preprocessing[0]) / self.preprocessing[1]
 
     @property
     def probe(self) -> Tensor:
@@ -52,10 +54,10 @@ class ImageProblem:
     def ladder(self, noise: NoiseLadder) -> NoiseLadder:
         return noise.filled(**image_ladder(math.prod(self.splits.shape)))
 
-    def feed(self, like: Tensor, seed: int, team: Team) -> Feed:
-        return Pixels(self.splits, self.geometry[0].to(like), self.geometry[1])
+    def feed(self, like: Tensor, seed: int, processes: ProcessGroup) -> Feed:
+        return Pixels(self.splits, self.preprocessing[0].to(like), self.preprocessing[1])
 
-    def judge(self, sigmas: list[float], seed: int) -> Judge:
+    def validator(self, sigmas: list[float], seed: int) -> Validator:
         """Mean PSNR of fixed noisy validation images, spread over the middle of the ladder."""
         val, values = self.splits.val, math.prod(self.splits.shape)
         count = max(32, min(JUDGED_IMAGES, 2**20 // values))
@@ -64,19 +66,19 @@ class ImageProblem:
         y = x + sigma.view(-1, 1, 1, 1) * normal_like(x, generator_for(seed, "validation"))
 
         @torch.no_grad()
-        def verdict(net: nn.Module, near: float) -> Verdict:
+        def validation(net: nn.Module, near: float) -> Validation:
             like, size = next(net.parameters()), max(8, CHUNK_VALUES // values)
             chunks = zip(y.split(size), sigma.split(size), strict=True)
             clean = torch.cat([denoised(net, rows.to(like), each).cpu() for rows, each in chunks])
-            errors = ((clean - x) * self.geometry[1]).square().flatten(1).mean(1)
+            errors = ((clean - x) * self.preprocessing[1]).square().flatten(1).mean(1)
             psnr = float(-10 * errors.log10().mean())
-            return Verdict(psnr if math.isfinite(psnr) else -math.inf, psnr, 0.0)
+            return Validation(psnr if math.isfinite(psnr) else -math.inf, psnr, 0.0)
 
-        return verdict
+        return validation
 
     def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> ImageModel:
         assert ladder is not None
-        return ImageModel(net, *self.geometry, ladder.ends)
+        return ImageModel(net, *self.preprocessing, ladder.ends)
 
     def calibrate(self, model: ImageModel) -> None:
         splits = self.splits

@@ -20,13 +20,13 @@ from ebm.nets import MLP, Conv, make_network
 from ebm.nets.inspection import check_network
 from ebm.tensors import is_count, seeded
 from ebm.training import fit
-from ebm.training.acceleration import Path, choose_path, has_bfloat16
+from ebm.training.acceleration import FastPath, choose_path, has_bfloat16
 from ebm.training.images import ImageProblem
 from ebm.training.problem import Problem
+from ebm.training.processes import ProcessGroup
 from ebm.training.recipe import Optimization
 from ebm.training.run import RunModule, Schedule
 from ebm.training.tables import BinaryProblem, RealProblem
-from ebm.training.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -66,10 +66,13 @@ class Plan:
 
 
 def build(
-    splits: Splits | ImageSplits, plan: Plan, geometry: Any = None, team: Team | None = None
+    splits: Splits | ImageSplits,
+    plan: Plan,
+    preprocessing: Any = None,
+    processes: ProcessGroup | None = None,
 ) -> RunModule:
-    """`geometry` is a stored run's, from `checkpoint.geometry_from`."""
-    team, (kind, model_name, _, _) = team or Team(), KINDS[splits.kind]
+    """`preprocessing` is a stored run's, from `checkpoint.preprocessing_from`."""
+    processes, (kind, model_name, _, _) = processes or ProcessGroup(), KINDS[splits.kind]
     model = catalog.named("model", model_name) if plan.model is None else plan.model
     loss = _suitable_loss(plan.loss, splits.kind)
     noise = _suitable_noise(plan.noise, loss, model, splits.kind)
@@ -78,8 +81,10 @@ def build(
     transform = plan.transform
     if transform == "auto" and "bounded" not in loss.suits:
         transform = getattr(model, "transform_kind", transform)
-    geometry = geometry or team.share(lambda: kind.survey(splits, loss, transform, plan.seed))
-    problem: Problem = kind(splits, geometry)
+    preprocessing = preprocessing or processes.share(
+        lambda: kind.preprocess(splits, loss, transform, plan.seed)
+    )
+    problem: Problem = kind(splits, preprocessing)
     net, derivatives = _network(problem, model, plan, loss)
     schedule = _schedule(problem, net, plan, loss)
     loss = problem.fitted_loss(loss, schedule.batch_size)
@@ -94,7 +99,7 @@ def build(
     if isinstance(noise, NoiseLadder):
         noise = problem.ladder(noise)
     if isinstance(noise, FixedNoise) and noise.sigma is None:
-        noise = team.share(lambda: _best_fixed_noise(problem, net, loss, schedule))
+        noise = processes.share(lambda: _best_fixed_noise(problem, net, loss, schedule))
         log.info("Training at one sigma, %g, chosen on validation rows.", noise.sigma)
     path = choose_path(net, loss, noise, schedule.steps, plan.device, plan.precision, plan.compile)
     size = sum(parameter.numel() for parameter in net.parameters())
@@ -103,7 +108,7 @@ def build(
         *(type(net).__name__, type(loss).__name__, size, schedule.steps, schedule.batch_size),
         *(derivatives, path),
     )
-    return RunModule(problem, net, loss, noise, schedule, path, team)
+    return RunModule(problem, net, loss, noise, schedule, path, processes)
 
 
 def _suitable_loss(loss: Objective | None, kind: str) -> Objective:
@@ -171,7 +176,9 @@ def _best_fixed_noise(
     best, best_merit = FixedNoise(), -math.inf
     for sigma in TRIAL_SIGMAS:
         noise = FixedNoise(round(sigma * spread, 2 - math.floor(math.log10(sigma * spread))))
-        trial = RunModule(problem, copy.deepcopy(net), loss, noise, short, Path(), Team())
+        trial = RunModule(
+            problem, copy.deepcopy(net), loss, noise, short, FastPath(), ProcessGroup()
+        )
         fit.run(trial, accelerator="cpu")
         assert trial.latest is not None
         if best.sigma is not None and trial.latest.merit <= best_merit:

@@ -9,11 +9,11 @@ from ebm.checkpoint import Model
 from ebm.losses.noise import NoiseLadder
 from ebm.losses.objective import Objective
 from ebm.training.feeds import Feed
+from ebm.training.processes import ProcessGroup
 from ebm.training.recipe import Recipe
-from ebm.training.team import Team
 
 
-class Verdict(NamedTuple):
+class Validation(NamedTuple):
     """`value` is a likelihood in the data's units, or a PSNR; `merit` is what selection goes by."""
 
     merit: float
@@ -22,13 +22,13 @@ class Verdict(NamedTuple):
 
 
 # From a network, and the σ that served last time.
-Judge = Callable[[nn.Module, float], Verdict]
+Validator = Callable[[nn.Module, float], Validation]
 
 
 class Problem(Protocol):
     splits: Any
-    geometry: Any  # what was fitted to the rows before any network
-    measure: str  # what a verdict's value is
+    preprocessing: Any  # what was fitted to the rows before any network
+    measure: str  # what a validation's value is
 
     @property
     def probe(self) -> Tensor:
@@ -42,9 +42,9 @@ class Problem(Protocol):
 
     def ladder(self, noise: NoiseLadder) -> NoiseLadder: ...
 
-    def feed(self, like: Tensor, seed: int, team: Team) -> Feed: ...
+    def feed(self, like: Tensor, seed: int, processes: ProcessGroup) -> Feed: ...
 
-    def judge(self, sigmas: list[float], seed: int) -> Judge:
+    def validator(self, sigmas: list[float], seed: int) -> Validator:
         """`sigmas` are the levels at which the network may be read."""
 
     def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> Model: ...

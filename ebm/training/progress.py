@@ -18,7 +18,7 @@ class ProgressBar(lightning.Callback):
             initial=module.steps_done,
             unit="step",
             mininterval=0.5,
-            disable=not module.team.leads,
+            disable=not module.processes.is_first,
         )
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ebm.baselines.mixture import Mixture
+from ebm.distributions.mixture import Mixture
 from ebm.errors import EBMError
 from ebm.losses.noise import FixedNoise, Noise, NoiseLadder
 from ebm.losses.objective import Objective
@@ -65,10 +65,10 @@ def _mlp(width: int, depth: int, members: int) -> dict[str, int]:
     return {"width": width, "depth": depth, "members": members}
 
 
-def noise_floor(guide: Mixture, spread: float = 1.0) -> float:
+def noise_floor(mixture: Mixture, spread: float = 1.0) -> float:
     """A fraction of the thinnest direction of a typical component, so the blur costs little."""
-    thinnest, order = torch.linalg.eigvalsh(guide.covariances)[:, 0].sqrt().sort()
-    typical = float(thinnest[torch.searchsorted(guide.weights[order].cumsum(0), 0.5)])
+    thinnest, order = torch.linalg.eigvalsh(mixture.covariances)[:, 0].sqrt().sort()
+    typical = float(thinnest[torch.searchsorted(mixture.weights[order].cumsum(0), 0.5)])
     return min(max(typical / spread / 4, 0.005), 0.04)
 
 

@@ -16,12 +16,12 @@ from ebm.errors import EBMError
 from ebm.losses.noise import Noise, NoiseLadder
 from ebm.losses.objective import Objective
 from ebm.tensors import reseed
-from ebm.training.acceleration import MIXED, Path, Replayed
+from ebm.training.acceleration import MIXED, FastPath, Replayed
 from ebm.training.module import STEPS_BETWEEN_AVERAGES, EnergyModule
 from ebm.training.optimizer import Optimizer, rate_factor
-from ebm.training.problem import Judge, Problem, Verdict
+from ebm.training.problem import Problem, Validation, Validator
+from ebm.training.processes import ProcessGroup
 from ebm.training.recipe import reading_sigmas
-from ebm.training.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -55,18 +55,18 @@ class RunModule(EnergyModule):
         loss: Objective,
         noise: Noise,
         schedule: Schedule,
-        path: Path,
-        team: Team,
+        path: FastPath,
+        processes: ProcessGroup,
     ) -> None:
         super().__init__(net, loss, noise, schedule.lr, schedule.weight_decay, seed=schedule.seed)
         self.automatic_optimization = False
         self.problem, self.schedule, self._noise = problem, schedule, noise
-        self.path, self.team, self.stride = path, team, 10
+        self.path, self.processes, self.stride = path, processes, 10
         self.steps_done = self.best_step = self.rollbacks = 0
         self.asked_to_stop = self.stopping = False
         self.is_watched = False  # by a user's callbacks, which read what is logged
-        self.latest: Verdict | None = None
-        self.best: Verdict | None = None
+        self.latest: Validation | None = None
+        self.best: Validation | None = None
         self.best_weights: dict[str, Tensor] = {}
         self.history: list[tuple[int, float]] = []
         self.last_terms: dict[str, Tensor] = {}
@@ -81,8 +81,8 @@ class RunModule(EnergyModule):
         return self._noise
 
     @cached_property
-    def judge(self) -> Judge:
-        return self.problem.judge(reading_sigmas(self.noise, self.loss), self.schedule.seed)
+    def validator(self) -> Validator:
+        return self.problem.validator(reading_sigmas(self.noise, self.loss), self.schedule.seed)
 
     def latest_model(self) -> Model:
         assert self.latest is not None
@@ -100,7 +100,7 @@ class RunModule(EnergyModule):
     def on_fit_start(self) -> None:
         self._count_steps()
         like = next(self.net.parameters()).detach()
-        self.feed = self.problem.feed(like, self.schedule.seed, self.team)
+        self.feed = self.problem.feed(like, self.schedule.seed, self.processes)
         self._terms = torch.compile(self.terms, dynamic=False) if self.path.compile else self.terms
         self._learn = Replayed(self._differentiate) if self.path.replay else self._differentiate
         if self.best is None:
@@ -124,9 +124,9 @@ class RunModule(EnergyModule):
     def training_step(self, steps: tuple[int, int], batch_idx: int = 0) -> None:  # type: ignore[override]
         for step in range(*steps):
             self.step(step)
-            if self.asked_to_stop and self.team.size == 1:
+            if self.asked_to_stop and self.processes.size == 1:
                 break
-        self.stopping = any(self.team.gather(self.asked_to_stop))
+        self.stopping = any(self.processes.gather(self.asked_to_stop))
         self._count_steps()
         if self.validation_due:
             self.validate()
@@ -152,10 +152,10 @@ class RunModule(EnergyModule):
         return {name: term.detach() for name, term in terms.items()}
 
     def step(self, step: int) -> None:
-        reseed(hash((self.seed, step, self.team.rank)), self.device)
+        reseed(hash((self.seed, step, self.processes.rank)), self.device)
         rows = self.feed.draw(step, self.schedule.batch_size)
         self.last_terms = self._learn(rows)
-        self.team.average(self.optimizer.gradient)
+        self.processes.average(self.optimizer.gradient)
         self.optimizer.param_groups[0]["lr"] = self.rate
         self.optimizer.update()
         self.steps_done = step + 1
@@ -163,7 +163,7 @@ class RunModule(EnergyModule):
             self.average(self.steps_done)
 
     @property
-    def verdict(self) -> Verdict:
+    def kept(self) -> Validation:
         """On the best weights so far."""
         assert self.best is not None
         return self.best
@@ -175,9 +175,7 @@ class RunModule(EnergyModule):
             return self.latest is not None
         waited = self.history[-1][0] - self.best_step >= PATIENCE * self.schedule.steps
         # Before any gain there is nothing to overfit: the first steps may well lead downhill.
-        return (
-            waited and self.best_step > 0 and self.latest.merit < self.verdict.merit - CLEAR_DECLINE
-        )
+        return waited and self.best_step > 0 and self.latest.merit < self.kept.merit - CLEAR_DECLINE
 
     @property
     def validation_due(self) -> bool:
@@ -195,13 +193,13 @@ class RunModule(EnergyModule):
         if skipped:
             log.warning("Skipped %d step(s) whose gradient was NaN or infinite.", skipped)
         near = self.latest.sigma if self.latest else 0.0
-        verdict = self.team.share(lambda: self.judge(self.averaged, near))
-        if self.best is not None and not math.isfinite(verdict.merit):
+        validation = self.processes.share(lambda: self.validator(self.averaged, near))
+        if self.best is not None and not math.isfinite(validation.merit):
             return self._roll_back("the validation score was NaN or infinite")
-        self.latest = verdict
-        self.history.append((self.steps_done, verdict.value))
-        if self.best is None or verdict.merit > self.best.merit:
-            self.best, self.best_step = verdict, self.steps_done
+        self.latest = validation
+        self.history.append((self.steps_done, validation.value))
+        if self.best is None or validation.merit > self.best.merit:
+            self.best, self.best_step = validation, self.steps_done
             self.best_weights = plain(dict(self.averaged.state_dict()))
 
     def _roll_back(self, cause: str) -> None:
@@ -221,25 +219,27 @@ class RunModule(EnergyModule):
         for net in (self.net, self.averaged):
             net.load_state_dict(self.best_weights)
         self.optimizer.reset()
-        self.latest = self.verdict
-        self.history.append((self.steps_done, self.verdict.value))
+        self.latest = self.kept
+        self.history.append((self.steps_done, self.kept.value))
 
     def progress(self) -> dict[str, Any]:
         """All that `restore` needs to carry on exactly. Every rank must call it."""
         state = {
             "weights": {k: v for k, v in self.state_dict().items() if isinstance(v, Tensor)},
             "optimizer": self.optimizer.state_dict(),
-            "losses": self.team.gather(plain(dict(self.loss.state_dict()))),  # each has its chains
+            "losses": self.processes.gather(
+                plain(dict(self.loss.state_dict()))
+            ),  # each has its chains
         }
         return state | {name: getattr(self, name) for name in PROGRESS}
 
     def restore(self, progress: dict[str, Any]) -> None:
         self.load_state_dict(progress["weights"] | {"_extra_state": self.get_extra_state()})
-        self.loss.load_state_dict(progress["losses"][self.team.rank % len(progress["losses"])])
+        self.loss.load_state_dict(progress["losses"][self.processes.rank % len(progress["losses"])])
         self._optimizer_state = progress["optimizer"]
         for name in PROGRESS:
             setattr(self, name, progress[name])
-        self.latest, self.best = Verdict(*progress["latest"]), Verdict(*progress["best"])
+        self.latest, self.best = Validation(*progress["latest"]), Validation(*progress["best"])
 
 
 @dataclass(frozen=True)

@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ebm.baselines.bernoulli import Bits
-from ebm.baselines.mixture import Mixture
-from ebm.baselines.rough import rough_bits, rough_fit
-from ebm.binary import BinaryDensity
 from ebm.data.splits import Splits
-from ebm.density import Density
+from ebm.distributions.bernoulli import BitMixture
+from ebm.distributions.fitting import fit_bit_mixture, fit_transformed_mixture
+from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed
 from ebm.errors import EBMError
 from ebm.inference.gaps import fill_once
 from ebm.inference.latent import Latent
 from ebm.losses import NoiseLadder, NonNegativeScoreMatching
 from ebm.losses.objective import Objective
-from ebm.nets.level import Level, Wall
+from ebm.models.binary import BinaryDensity
+from ebm.models.density import Density
+from ebm.nets.network_energy import NetworkEnergy, Wall
 from ebm.samplers import MALA, WithPairs
-from ebm.samplers.proposal import Proposal
 from ebm.tensors import generator_for, in_chunks, uniform_like
 from ebm.training.feeds import Feed, Pooled, Resident
+from ebm.training.processes import ProcessGroup
 from ebm.training.recipe import Recipe, noise_floor, table_ladder
-from ebm.training.team import Team
-from ebm.training.validation import DRAWS, FINAL_DRAWS, Validator
+from ebm.training.validation import DRAWS, FINAL_DRAWS, LikelihoodValidator
 from ebm.transforms.robust import pooled_quantile
 from ebm.transforms.support import Support
 from ebm.transforms.transform import Transform
@@ -44,7 +44,7 @@ class _Table:
         raise NotImplementedError
 
     def _coordinates(self, values: Tensor, generator: torch.Generator) -> Tensor:
-        """Dequantised, with a draw from the guide in each gap."""
+        """Dequantised, with a draw from the mixture in each gap."""
         raise NotImplementedError
 
     @cached_property
@@ -58,16 +58,16 @@ class _Table:
     def _shaped(self, rows: Tensor) -> Tensor:
         return rows.view(-1, *self.splits.schema.shape or rows.shape[1:])
 
-    def feed(self, like: Tensor, seed: int, team: Team) -> Feed:
+    def feed(self, like: Tensor, seed: int, processes: ProcessGroup) -> Feed:
         pools = self.splits.pools
         if pools is None:
             return Resident(self._shaped(self.rows).to(like), self.splits.train.weights)
 
         def load(number: int) -> Tensor:
-            generator = generator_for(seed, f"pool {number} of rank {team.rank}")
+            generator = generator_for(seed, f"pool {number} of rank {processes.rank}")
             return in_chunks(
                 lambda values: self.network_rows(self._coordinates(values, generator)),
-                pools.values(number, seed, team.rank, team.size),
+                pools.values(number, seed, processes.rank, processes.size),
                 CHUNK_ROWS,
             ).to(like)
 
@@ -85,31 +85,35 @@ class _Table:
 @dataclass
 class RealProblem(_Table):
     splits: Splits
-    geometry: tuple[Transform, Mixture]  # the mixture roughly fits the transformed rows
+    preprocessing: tuple[Transform, Mixture]  # the mixture roughly fits the transformed rows
     context: Tensor | None = None  # the one row that a conditional network is read at
 
     @staticmethod
-    def survey(splits: Splits, loss: Objective, kind: str, seed: int) -> tuple[Transform, Mixture]:
+    def preprocess(
+        splits: Splits, loss: Objective, kind: str, seed: int
+    ) -> tuple[Transform, Mixture]:
         """Kind "auto" is the transform behind which a mixture fits validation rows best."""
         rows, weights = (splits.train.x, splits.val.x), (splits.train.weights, splits.val.weights)
         if not isinstance(loss, NonNegativeScoreMatching):
             # Any other transform treats columns differently, and would break a network's symmetry.
             usual = ("isotropic",) if splits.schema.shape else CANDIDATES
-            return rough_fit(*rows, usual if kind == "auto" else (kind,), seed, *weights)
+            return fit_transformed_mixture(
+                *rows, usual if kind == "auto" else (kind,), seed, *weights
+            )
         if kind not in ("auto", "none"):
             raise EBMError(f"transform={kind} would move the edge that loss=nonnegative relies on.")
         support = _support(splits, loss, scaled=kind == "auto")
         train, val = (support.forward(x)[0] for x in rows)
-        transform, guide = rough_fit(train, val, ("whiten",), seed, *weights)
-        return replace(transform, support=support), guide
+        transform, mixture = fit_transformed_mixture(train, val, ("whiten",), seed, *weights)
+        return replace(transform, support=support), mixture
 
     @property
     def transform(self) -> Transform:
-        return self.geometry[0]
+        return self.preprocessing[0]
 
     @property
-    def guide(self) -> Mixture:
-        return self.geometry[1]
+    def mixture(self) -> Mixture:
+        return self.preprocessing[1]
 
     @cached_property
     def wall(self) -> Wall:
@@ -127,8 +131,8 @@ class RealProblem(_Table):
         schema, transform = self.splits.schema, self.transform
         x = schema.encode(values, uniform_like(values[:, schema.modelled], generator) - 0.5)
         if (gappy := x.isnan().any(1)).any():
-            guide = self.guide.mapped(transform.inverse_matrix, torch.zeros(()))
-            w = fill_once(guide, transform.columnwise(x[gappy])[0], generator)
+            mixture = self.mixture.mapped(transform.inverse_matrix, torch.zeros(()))
+            w = fill_once(mixture, transform.columnwise(x[gappy])[0], generator)
             x[gappy] = transform.columnwise_inverse(w)
         return x
 
@@ -138,25 +142,27 @@ class RealProblem(_Table):
                 (support.low / support.scale).float(),
                 (support.high / support.scale).float(),
             )
-        loss.prepare(self.guide, batch_size)
+        loss.prepare(self.mixture, batch_size)
         return loss
 
     def ladder(self, noise: NoiseLadder) -> NoiseLadder:
-        return noise.filled(**table_ladder(noise_floor(self.guide)))
+        return noise.filled(**table_ladder(noise_floor(self.mixture)))
 
-    def level(self, net: nn.Module, sigma: float) -> Level:
+    def level(self, net: nn.Module, sigma: float) -> NetworkEnergy:
         rescale, shape = self.transform.kind != "none", self.splits.schema.shape
-        return Level(net, sigma, rescale, self.wall, self.transform.chart, shape, self.context)
+        return NetworkEnergy(
+            net, sigma, rescale, self.wall, self.transform.chart, shape, self.context
+        )
 
-    def judge(self, sigmas: list[float], seed: int, draws: int = DRAWS) -> Validator:
-        proposal = Proposal(self.guide)
-        return Validator(
+    def validator(self, sigmas: list[float], seed: int, draws: int = DRAWS) -> LikelihoodValidator:
+        proposal = HeavyTailed(self.mixture)
+        return LikelihoodValidator(
             self.splits, self.transform, self.level, proposal, MALA(), sigmas, draws, seed
         )
 
     def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> Density:
         top = ladder.sigma_max if ladder else None
-        latent = Latent(self.transform, self.level(net, sigma), self.guide, top)
+        latent = Latent(self.transform, self.level(net, sigma), self.mixture, top)
         return Density(self.splits.schema, latent, len(self.rows))
 
 
@@ -169,8 +175,8 @@ def _support(splits: Splits, loss: NonNegativeScoreMatching, scaled: bool) -> Su
     cells = torch.cat([rows.values for rows in (splits.train, splits.val, splits.test)])
     edges = []
     for column, seen, a, b in zip(schema.axes, cells[:, schema.modelled].T, low, high, strict=True):
-        if column.levels:  # its values are codes
-            a, b = a * 0, b * 0 + (len(column.levels) - 1) if b.isfinite() else b
+        if column.categories:  # its values are codes
+            a, b = a * 0, b * 0 + (len(column.categories) - 1) if b.isfinite() else b
         elif len(outside := seen[(seen < a) | (seen > b)]):
             raise EBMError(
                 f"loss=nonnegative does not suit column {column.name!r}, which holds "
@@ -191,11 +197,11 @@ def _support(splits: Splits, loss: NonNegativeScoreMatching, scaled: bool) -> Su
 @dataclass
 class BinaryProblem(_Table):
     splits: Splits
-    geometry: Bits
+    preprocessing: BitMixture
 
     @staticmethod
-    def survey(splits: Splits, loss: Objective, kind: str, seed: int) -> Bits:
-        return rough_bits(splits.train.x, splits.val.x, seed)
+    def preprocess(splits: Splits, loss: Objective, kind: str, seed: int) -> BitMixture:
+        return fit_bit_mixture(splits.train.x, splits.val.x, seed)
 
     @property
     def recipe(self) -> Recipe:
@@ -205,21 +211,25 @@ class BinaryProblem(_Table):
         return x.float()
 
     def _coordinates(self, values: Tensor, generator: torch.Generator) -> Tensor:
-        return self.geometry.filled(self.splits.schema.encode(values), generator)
+        return self.preprocessing.filled(self.splits.schema.encode(values), generator)
 
     def fitted_loss(self, loss: Objective, batch_size: int) -> Objective:
-        loss.prepare(self.geometry, batch_size)
+        loss.prepare(self.preprocessing, batch_size)
         return loss
 
-    def level(self, net: nn.Module, sigma: float) -> Level:
-        d = self.geometry.dim
+    def level(self, net: nn.Module, sigma: float) -> NetworkEnergy:
+        d = self.preprocessing.dim
         wall = Wall(torch.zeros(d), torch.ones(d), math.sqrt(d) + 1)
-        return Level(net, 0.0, False, wall, shape=self.splits.schema.shape)
+        return NetworkEnergy(net, 0.0, False, wall, shape=self.splits.schema.shape)
 
-    def judge(self, sigmas: list[float], seed: int) -> Validator:
+    def validator(self, sigmas: list[float], seed: int) -> LikelihoodValidator:
         same = Transform.fit(self.splits.train.x, "none")
-        parts = self.level, self.geometry, WithPairs(), sigmas, FINAL_DRAWS, seed
-        return Validator(self.splits, same, *parts, moves=3)  # a move changes only a bit or two
+        parts = self.level, self.preprocessing, WithPairs(), sigmas, FINAL_DRAWS, seed
+        return LikelihoodValidator(
+            self.splits, same, *parts, moves=3
+        )  # a move changes only a bit or two
 
     def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> BinaryDensity:
-        return BinaryDensity(self.splits.schema, self.level(net, 0), self.geometry, len(self.rows))
+        return BinaryDensity(
+            self.splits.schema, self.level(net, 0), self.preprocessing, len(self.rows)
+        )

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from ebm.arguments import wanted
-from ebm.baselines.bernoulli import Bits
-from ebm.baselines.mixture import Mixture
-from ebm.baselines.rough import rough_bits, rough_fit
 from ebm.checkpoint import Model
 from ebm.data.splits import Rows, Splits
+from ebm.distributions.bernoulli import BitMixture
+from ebm.distributions.fitting import fit_bit_mixture, fit_transformed_mixture
+from ebm.distributions.mixture import Mixture
 from ebm.errors import EBMError
-from ebm.images import ImageModel
 from ebm.losses import NonNegativeScoreMatching
 from ebm.losses.noise import FixedNoise, Noise, NoiseLadder, NoNoise
 from ebm.losses.objective import Objective
+from ebm.models.images import ImageModel
 from ebm.nets import MLP, Conv
 from ebm.tensors import generator_for
 from ebm.training.batches import as_floats
@@ -38,7 +38,7 @@ class Units:
     shift: Tensor  # shaped like a row, as is the scale
     scale: Tensor
     noise: Noise
-    proposal: Mixture | Bits | None  # for a loss that draws from one
+    proposal: Mixture | BitMixture | None  # for a loss that draws from one
     batch_size: int
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -61,11 +61,13 @@ class Units:
                 raise EBMError("A column is constant, so it has no density; leave it out.")
         y = ((x - shift) / scale).flatten(1)
         spread = float((y - y.mean(0)).square().mean().sqrt())
-        proposal: Mixture | Bits | None = None
+        proposal: Mixture | BitMixture | None = None
         if "binary" in loss.suits:
-            proposal = rough_bits(y, y, 0)
+            proposal = fit_bit_mixture(y, y, 0)
         elif loss.samples or (y.shape[1] <= MOST_MIXTURE_VALUES and not images and len(y) > 9):
-            transform, mixture = rough_fit(y[len(y) // 5 :], y[: len(y) // 5], ["isotropic"], 0)
+            transform, mixture = fit_transformed_mixture(
+                y[len(y) // 5 :], y[: len(y) // 5], ["isotropic"], 0
+            )
             proposal = mixture.mapped(transform.scale.diag(), transform.centre)
         floor = noise_floor(proposal, spread) if isinstance(proposal, Mixture) else USUAL_FLOOR
         floor = min(floor, CONDITIONAL_FLOOR) if wanted(net).context else floor
@@ -105,7 +107,7 @@ class Units:
         sigmas = reading_sigmas(self.noise, loss)
         sigma = ladder.ends[0] if ladder else sigmas[0]
         if ladder and context is None:  # the rows of other contexts cannot judge this one's
-            sigma = problem.judge(sigmas, 0)(net, sigma).sigma
+            sigma = problem.validator(sigmas, 0)(net, sigma).sigma
         problem.calibrate(model := problem.model(net, sigma, ladder))
         return model
 
@@ -113,14 +115,16 @@ class Units:
         self, splits: Splits, loss: Objective, context: Tensor | None
     ) -> RealProblem | BinaryProblem:
         if "binary" in loss.suits:
-            return BinaryProblem(splits, BinaryProblem.survey(splits, loss, "none", 0))
+            return BinaryProblem(splits, BinaryProblem.preprocess(splits, loss, "none", 0))
         if isinstance(loss, NonNegativeScoreMatching):
-            return RealProblem(splits, RealProblem.survey(splits, loss, "none", 0), context)
+            return RealProblem(splits, RealProblem.preprocess(splits, loss, "none", 0), context)
         transform = Transform.fit(splits.train.x, "none")
         if self.shift.any() or (self.scale != 1).any():
             centre, scale = self.shift.flatten().cpu(), self.scale.flatten().cpu()
             transform = replace(transform, kind="standardize", centre=centre, scale=scale)
-        return RealProblem(splits, rough_fit(splits.train.x, splits.val.x, [transform], 0), context)
+        return RealProblem(
+            splits, fit_transformed_mixture(splits.train.x, splits.val.x, [transform], 0), context
+        )
 
 
 def _are_images(x: Tensor, net: nn.Module) -> bool:

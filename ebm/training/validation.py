@@ -7,28 +7,28 @@ import torch
 from torch import nn
 
 from ebm.data.splits import Splits
-from ebm.nets.level import Level
+from ebm.distributions.proposal import Proposal, bridge
+from ebm.nets.network_energy import NetworkEnergy
 from ebm.normalizer.importance import log_mean_weight
 from ebm.samplers.chains import Mover, anneal, effective_size
-from ebm.samplers.proposal import Tractable, bridge
 from ebm.samplers.state import Kernel
 from ebm.tensors import generator_for
-from ebm.training.problem import Verdict
+from ebm.training.problem import Validation
 from ebm.transforms.transform import Transform
 
 MOST_ROWS, DRAWS, FINAL_DRAWS = 5000, 6000, 30_000
 FEWEST_EFFECTIVE_DRAWS, FEWEST_TEMPERATURES, CHAINS = 20, 48, 256
 
 
-class Validator:
+class LikelihoodValidator:
     """Every call uses the same importance draws, so their error largely cancels in comparisons."""
 
     def __init__(
         self,
         splits: Splits,
         transform: Transform,
-        level: Callable[[nn.Module, float], Level],
-        proposal: Tractable,
+        level: Callable[[nn.Module, float], NetworkEnergy],
+        proposal: Proposal,
         kernel: Kernel,
         sigmas: list[float],
         draws: int,
@@ -43,7 +43,7 @@ class Validator:
         self.proposal_energy = proposal(self.draws)
 
     @torch.no_grad()
-    def log_z(self, level: Level) -> tuple[float, float]:
+    def log_z(self, level: NetworkEnergy) -> tuple[float, float]:
         log_weights = self.proposal_energy - level(self.draws)
         if effective_size(log_weights) < FEWEST_EFFECTIVE_DRAWS:
             mover = Mover(self.kernel, generator_for(self.seed))
@@ -51,23 +51,23 @@ class Validator:
             log_weights = anneal(path, self.draws[:CHAINS], mover, self.moves, resampling=False)[1]
         return log_mean_weight(log_weights)
 
-    def _judge(self, net: nn.Module, sigma: float) -> Verdict:
+    def _at(self, net: nn.Module, sigma: float) -> Validation:
         level = self.level(net, sigma)
         log_z, stderr = self.log_z(level)
         likelihood = self.rows.mean(self.log_det - level(self.y)) - log_z
         # An uncertain log Z is usually too low, which flatters the likelihood.
         merit = likelihood - 2 * stderr
-        return Verdict(merit if math.isfinite(merit) else -math.inf, likelihood, sigma)
+        return Validation(merit if math.isfinite(merit) else -math.inf, likelihood, sigma)
 
-    def __call__(self, net: nn.Module, near: float = 0.0) -> Verdict:
+    def __call__(self, net: nn.Module, near: float = 0.0) -> Validation:
         """At the best of the candidate noise levels, climbing from the one closest to `near`."""
         index = min(range(len(self.sigmas)), key=lambda i: abs(self.sigmas[i] - near))
-        best = self._judge(net, self.sigmas[index])
+        best = self._at(net, self.sigmas[index])
         for onward in (self.sigmas[index + 1 :], self.sigmas[:index][::-1]):
             for sigma in onward:
-                if (verdict := self._judge(net, sigma)).merit <= best.merit:
+                if (validation := self._at(net, sigma)).merit <= best.merit:
                     break
-                best = verdict
+                best = validation
             if best.sigma != self.sigmas[index]:
                 break
         return best

@@ -25,7 +25,9 @@ class Column:
     high: float = math.inf
     atoms: list[float] = field(default_factory=list)  # ascending
     atom_width: float = 0.0
-    levels: list[str | float | bool] = field(default_factory=list)  # a value is an index into these
+    categories: list[str | float | bool] = field(
+        default_factory=list
+    )  # a value is an index into these
     # A derived column is `origin` plus these multiples of other columns, to within `tolerance`.
     formula: dict[str, float] = field(default_factory=dict)
     tolerance: float = 0.0
@@ -34,13 +36,13 @@ class Column:
 
     @property
     def is_text(self) -> bool:
-        return any(isinstance(level, str | bool) for level in self.levels)
+        return any(isinstance(category, str | bool) for category in self.categories)
 
     def numbers(self, values: Tensor) -> Tensor:
         """The numbers that values stand for, which for a category of numbers are not its index."""
-        if not self.levels or self.is_text:
+        if not self.categories or self.is_text:
             return values
-        table = values.new_tensor([*self.levels, math.nan])
+        table = values.new_tensor([*self.categories, math.nan])
         return table[values.nan_to_num(UNSEEN).long()]
 
     def at_atom(self, values: Tensor) -> Tensor:
@@ -90,7 +92,7 @@ class Column:
         if self.kind == "derived":
             return f"computed from {', '.join(self.formula)}" if self.formula else "constant"
         if self.kind == "categorical":
-            return "binary" if len(self.levels) == 2 else f"{len(self.levels)} categories"
+            return "binary" if len(self.categories) == 2 else f"{len(self.categories)} categories"
         parts = [f"rounded to {self.step:.6g}" if self.kind == "rounded" else self.kind]
         positive = 0 < self.low <= self.step or (self.low > 0 and not self.step and not self.atoms)
         parts += ["positive" if positive else f"at least {self.low:.6g}"] * math.isfinite(self.low)

@@ -68,7 +68,7 @@ def to_values(schema: "Schema", data: Any) -> Tensor:
     for j, column in enumerate(schema.columns):
         if values[:, j].isinf().any():
             raise EBMError(f"Column {column.name!r} holds an infinite value.")
-        if column.levels and not column.is_text:
+        if column.categories and not column.is_text:
             values[:, j] = _numeric_codes(
                 column, values[:, j], 1e-15 if schema.temporal(j) else 1e-6
             )
@@ -83,7 +83,7 @@ def _from_frame(schema: "Schema", frame: Any, places: list[int]) -> Tensor:
 def _from_series(column: Column, kind: CellType, series: Any) -> Tensor:
     if column.is_text:
         codes, labels = series.factorize()  # an empty cell gets −1, so the NaN at the end
-        found = find_labels(labels, column.levels, (*KEYS, code_key) if kind.is_code else KEYS)
+        found = find_labels(labels, column.categories, (*KEYS, code_key) if kind.is_code else KEYS)
         table = np.array([*(j if j >= 0 else UNSEEN for j in found), math.nan])
         return torch.from_numpy(table[codes])
     if kind.temporal:
@@ -100,19 +100,19 @@ def _from_series(column: Column, kind: CellType, series: Any) -> Tensor:
 
 
 def _numeric_codes(column: Column, cells: Tensor, tolerance: float) -> Tensor:
-    levels = cells.new_tensor(column.levels)
-    nearest = torch.bucketize(cells.contiguous(), (levels[1:] + levels[:-1]) / 2)
-    known = torch.isclose(cells, levels[nearest], rtol=tolerance, atol=0)
+    categories = cells.new_tensor(column.categories)
+    nearest = torch.bucketize(cells.contiguous(), (categories[1:] + categories[:-1]) / 2)
+    known = torch.isclose(cells, categories[nearest], rtol=tolerance, atol=0)
     return torch.where(cells.isnan(), cells, torch.where(known, nearest, UNSEEN))
 
 
 def labels_of(column: Column, cells: Tensor) -> Any:
-    return np.array(column.levels)[cells.long().numpy()] if column.levels else cells.numpy()
+    return np.array(column.categories)[cells.long().numpy()] if column.categories else cells.numpy()
 
 
 def _narrowed(column: Column, labels: np.ndarray) -> np.ndarray:
     """As integers, if the column holds whole numbers."""
-    if labels.dtype.kind != "f" or not (column.decimals == 0 or column.levels):
+    if labels.dtype.kind != "f" or not (column.decimals == 0 or column.categories):
         return labels
     whole = (labels == labels.round()).all() and (abs(labels) < LARGEST_EXACT_INTEGER).all()
     return labels.astype(np.int64) if whole else labels
@@ -142,7 +142,7 @@ def to_series(schema: "Schema", values: Tensor) -> dict[str, Any]:
     series = {}
     for column, kind, cells in zip(schema.columns, schema.cell_types, values.T, strict=True):
         labels = labels_of(column, cells)
-        if not column.levels:
+        if not column.categories:
             labels = kind.clip(labels)
         series[column.name] = _cast(kind, _narrowed(column, labels))
     return series

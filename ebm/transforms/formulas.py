@@ -108,7 +108,7 @@ def _by_suitability(terms: list[Column], rows: Tensor) -> list[int]:
         is_sum = int((signs == signs[j]).sum()) == 1
         return is_sum, not terms[j].atoms, -_rounding(terms[j]), j
 
-    candidates = [j for j, column in enumerate(terms) if not column.levels]
+    candidates = [j for j, column in enumerate(terms) if not column.categories]
     return sorted(candidates, key=suitability, reverse=True)[:MOST_ROUNDED_TERMS]
 
 

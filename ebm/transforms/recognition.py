@@ -16,9 +16,9 @@ ATOM_ROWS, MOST_ATOMS = 8, 12
 LARGE_HEAP = 0.15  # from this share of the rows, an atom gets a wide cell with empty margins
 
 
-def categorical(name: str, levels: list[str | float | bool]) -> Column:
-    kind = "categorical" if len(levels) > 1 else "derived"
-    return Column(name, kind, step=1.0, low=0.0, high=len(levels) - 1.0, levels=levels)
+def categorical(name: str, categories: list[str | float | bool]) -> Column:
+    kind = "categorical" if len(categories) > 1 else "derived"
+    return Column(name, kind, step=1.0, low=0.0, high=len(categories) - 1.0, categories=categories)
 
 
 def numeric(name: str, values: Tensor, kind: str | None = None) -> Column:

@@ -58,7 +58,7 @@ class Schema:
 
     @property
     def is_binary(self) -> bool:
-        return all(len(column.levels) == 2 for column in self.axes)
+        return all(len(column.categories) == 2 for column in self.axes)
 
     def temporal(self, j: int) -> str | None:
         """One of date, datetime, time and duration, if column j's values are seconds."""
@@ -106,7 +106,7 @@ class Schema:
     def decode(self, x: Tensor, valid: bool = True) -> Tensor:
         values = x.new_zeros(len(x), len(self.columns))
         for j, column, axis in zip(self.modelled, self.axes, x.T, strict=True):
-            values[:, j] = column.decode(axis, valid or bool(column.levels))
+            values[:, j] = column.decode(axis, valid or bool(column.categories))
         return self.with_derived(values)
 
     def with_derived(self, values: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ class Schema:
         """Cells unlike any in training: a new category, or a broken constant or formula."""
         cells = torch.zeros_like(values, dtype=torch.bool)
         for j, column in enumerate(self.columns):
-            if column.levels:
+            if column.categories:
                 cells[:, j] = values[:, j] == UNSEEN
             elif column.kind == "derived":
                 cells[:, j] = (values[:, j] - self._derive(column, values)).abs() > column.tolerance

@@ -12,7 +12,7 @@ MOST_STEPS, BATCH, RATE, FEATURES = 1500, 128, 4e-3, 128
 NEIGHBOURS = 3
 
 
-class Critic:
+class FeatureNetwork:
     """A small convolutional classifier, trained here on the training images.
 
     It learns their labels or, if they have none, which way an image has been flipped. Its features

@@ -12,7 +12,7 @@ MOST_ROWS = 50_000
 
 
 @dataclass(frozen=True)
-class Rival:
+class Baseline:
     model: GMM | KDE | Histogram | BernoulliMixture
     transform: Transform
 
@@ -38,18 +38,20 @@ class Rival:
         return f"{self.model.bins_} bins"
 
 
-def fit_rivals(splits: Splits, transform: Transform, seed: int) -> dict[str, Rival]:
+def fit_baselines(splits: Splits, transform: Transform, seed: int) -> dict[str, Baseline]:
     """Each baseline on linearly scaled rows and, if that differs, behind the energy's transform."""
     train = splits.train.take(slice(MOST_ROWS))
     standardized, whitened = (Transform.fit(train.x, kind) for kind in ("standardize", "whiten"))
 
-    def fit(model: GMM | KDE | Histogram, behind: Transform) -> Rival:
-        return Rival(model.fit(behind.forward(train.x)[0], behind.forward(splits.val.x)[0]), behind)
+    def fit(model: GMM | KDE | Histogram, behind: Transform) -> Baseline:
+        return Baseline(
+            model.fit(behind.forward(train.x)[0], behind.forward(splits.val.x)[0]), behind
+        )
 
-    def better(*rivals: Rival) -> Rival:
-        return max(rivals, key=lambda rival: rival.mean_log_prob(splits, splits.val))
+    def better(*baselines: Baseline) -> Baseline:
+        return max(baselines, key=lambda baseline: baseline.mean_log_prob(splits, splits.val))
 
-    rivals = {
+    baselines = {
         # Full covariances do not mind a rotation; diagonal ones are meant for the columns as given.
         "gmm": better(
             fit(GMM(covariance="full", random_state=seed), whitened),
@@ -58,26 +60,26 @@ def fit_rivals(splits: Splits, transform: Transform, seed: int) -> dict[str, Riv
         "kde": better(fit(KDE(), whitened), fit(KDE(), standardized)),
     }
     if transform.dim <= 2:
-        rivals["histogram"] = fit(Histogram(), standardized)
+        baselines["histogram"] = fit(Histogram(), standardized)
     for name, model in (("gmm", GMM(random_state=seed)), ("kde", KDE())):
-        rivals[f"{name}_transformed"] = (
-            fit(model, transform) if transform.warp or transform.support else rivals[name]
+        baselines[f"{name}_transformed"] = (
+            fit(model, transform) if transform.warp or transform.support else baselines[name]
         )
-    return rivals
+    return baselines
 
 
-def fit_binary_rivals(splits: Splits, seed: int) -> dict[str, Rival]:
+def fit_binary_baselines(splits: Splits, seed: int) -> dict[str, Baseline]:
     train, same = splits.train.x[:MOST_ROWS], Transform.fit(splits.train.x, "none")
     return {
-        name: Rival(BernoulliMixture(size, random_state=seed).fit(train, splits.val.x), same)
+        name: Baseline(BernoulliMixture(size, random_state=seed).fit(train, splits.val.x), same)
         for name, size in (("bernoulli_mixture", None), ("independent", 1))
     }
 
 
-def distinct(rivals: dict[str, Rival]) -> dict[str, Rival]:
+def distinct(baselines: dict[str, Baseline]) -> dict[str, Baseline]:
     """Without the transformed baselines that are just the plain ones again."""
     return {
-        name: rival
-        for name, rival in rivals.items()
-        if name == (plain := name.removesuffix("_transformed")) or rival is not rivals[plain]
+        name: baseline
+        for name, baseline in baselines.items()
+        if name == (plain := name.removesuffix("_transformed")) or baseline is not baselines[plain]
     }

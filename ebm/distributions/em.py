@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ebm.baselines.mixture import Mixture
+from ebm.distributions.mixture import Mixture
 
 CHUNK_ROWS, CHUNK_VALUES, CACHED_VALUES = 2048, 2**23, 2**26
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ebm.baselines.base import tuning_split
 from ebm.derivatives import Derivatives
+from ebm.distributions.tuning import tuning_split
 from ebm.errors import EBMError
 from ebm.tensors import as_rows, generator_for, in_chunks, uniform_like
 
@@ -20,7 +20,7 @@ CHUNK_ROWS = 2048
 
 
 @dataclass(frozen=True)
-class Bits:
+class BitMixture:
     """The distribution. Called, it gives its energy −log p. NaN bits are summed out."""
 
     log_weights: Tensor  # (K,)
@@ -30,8 +30,8 @@ class Bits:
     def dim(self) -> int:
         return self.logits.shape[1]
 
-    def to(self, device: torch.device) -> "Bits":
-        return Bits(self.log_weights.to(device), self.logits.to(device))
+    def to(self, device: torch.device) -> "BitMixture":
+        return BitMixture(self.log_weights.to(device), self.logits.to(device))
 
     def log_joint(self, x: Tensor) -> Tensor:
         x, log_zero = x.float(), logsigmoid(-self.logits)
@@ -96,19 +96,22 @@ class BernoulliMixture:
         held = _bits(validation, x.shape[1]) if held is None else held
         rows = _Counted(kept)
 
-        def judge(bits: Bits) -> float:
+        def held_out_score(bits: BitMixture) -> float:
             return float(bits.log_prob(held).mean())
 
         smoothings = [self.smoothing] if self.smoothing else SMOOTHINGS
         sizes = [size for size in SIZES if size <= min(self.max_components, len(kept))]
-        fits: list[Bits] = []
+        fits: list[BitMixture] = []
         for size in [self.n_components] if self.n_components else sizes:
             fits.append(rows.fitted(rows.start(size, self._generator), smoothings[0]))
-            if len(fits) - 1 - max(range(len(fits)), key=lambda i: judge(fits[i])) > PATIENCE:
+            if (
+                len(fits) - 1 - max(range(len(fits)), key=lambda i: held_out_score(fits[i]))
+                > PATIENCE
+            ):
                 break
-        best = max(fits, key=judge)
+        best = max(fits, key=held_out_score)
         refits = {smoothing: rows.fitted(best, smoothing) for smoothing in smoothings}
-        self.smoothing_ = max(refits, key=lambda smoothing: judge(refits[smoothing]))
+        self.smoothing_ = max(refits, key=lambda smoothing: held_out_score(refits[smoothing]))
         self.bits_, self.n_components_ = refits[self.smoothing_], len(best.logits)
         if validation is None:
             self.bits_ = _Counted(x).fitted(self.bits_, self.smoothing_)
@@ -136,13 +139,13 @@ class _Counted:
         self.x, self.counts = codes.float().masked_fill(codes == 2, math.nan), counts.float()
         self.means = ((x.nansum(0) + 0.5) / (x.isfinite().sum(0) + 1)).float()
 
-    def start(self, size: int, generator: torch.Generator) -> Bits:
+    def start(self, size: int, generator: torch.Generator) -> BitMixture:
         few = size > len(self.x)
         seeds = self.x[torch.multinomial(self.counts, size, few, generator=generator)]
         chances = torch.where(seeds.isnan(), self.means, (seeds + self.means) / 2)
-        return Bits(torch.full((size,), -math.log(size)), chances.logit(1e-6))
+        return BitMixture(torch.full((size,), -math.log(size)), chances.logit(1e-6))
 
-    def fitted(self, bits: Bits, smoothing: float) -> Bits:
+    def fitted(self, bits: BitMixture, smoothing: float) -> BitMixture:
         ones, gaps, likelihood = self.x.nan_to_num(), self.x.isnan().float(), -math.inf
         gappy = bool(gaps.any())
         for _ in range(MOST_ITERATIONS):
@@ -153,7 +156,7 @@ class _Counted:
             mass = shares.sum(1, keepdim=True)
             seen = mass - shares @ gaps if gappy else mass
             chances = (shares @ ones + smoothing * self.means) / (seen + smoothing)
-            bits = Bits((mass[:, 0] + 1e-3).log().log_softmax(0), chances.logit(1e-6))
+            bits = BitMixture((mass[:, 0] + 1e-3).log().log_softmax(0), chances.logit(1e-6))
             previous, likelihood = likelihood, float(self.counts @ totals / self.counts.sum())
             if abs(likelihood - previous) < TOLERANCE:
                 break

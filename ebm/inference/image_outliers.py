@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ebm.derivatives import EnergyFunction
-from ebm.inference.conformal import Conformal, without_strangers
+from ebm.inference.conformal import Conformal, without_outliers
 from ebm.samplers.flow import denoised
 from ebm.tensors import generator_for, normal_like
 
@@ -35,19 +35,19 @@ def responses(net: EnergyFunction, y: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class StrangerRule(Conformal):
+class ImageOutlierRule(Conformal):
     centre: Tensor
     whitening: Tensor
 
     @classmethod
-    def fit(cls, ordinary: Tensor, untouched: Tensor) -> "StrangerRule":
+    def fit(cls, ordinary: Tensor, untouched: Tensor) -> "ImageOutlierRule":
         """From the `responses` of two sets of images."""
         centre, spread = ordinary.mean(0), ordinary.std(0).clamp(min=1e-6)
         z = (ordinary - centre) / spread
         values, vectors = torch.linalg.eigh(z.T @ z / len(z))
         shrinkage = SHRINKAGE + (len(values) / len(z)) ** 2
         rule = cls(z[:0, 0], centre, vectors * (values + shrinkage).rsqrt() / spread[:, None])
-        scores = without_strangers(rule.scores(untouched))
+        scores = without_outliers(rule.scores(untouched))
         usual = scores.median().clamp(min=1e-12)
         return cls(scores / usual, centre, rule.whitening / usual)
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from ebm.baselines.images import PixelKDE, PrincipalGMM
 from ebm.data.images import ImageSplits
 from ebm.evaluation import figures, gallery, report, summary
-from ebm.evaluation.critic import Critic, coverage, frechet_distance
+from ebm.evaluation.features import FeatureNetwork, coverage, frechet_distance
 from ebm.evaluation.metrics import standard_error
 from ebm.evaluation.results import Results
-from ebm.images import ImageModel
+from ebm.models.images import ImageModel
 from ebm.normalizer.flow import STEPS, flow_log_density
 from ebm.tensors import generator_for, normal_like, uniform_like
 
@@ -32,10 +32,10 @@ QUALITY = (
 )
 
 
-class ImageStudy:
+class ImageEvaluator:
     def __init__(self, splits: ImageSplits, seed: int) -> None:
         self.splits, self.seed, self.values = splits, seed, math.prod(splits.shape)
-        self.baselines: dict[str, float] = {}
+        self.validation_scores: dict[str, float] = {}
 
     def _noisy(self, x: Tensor) -> Tensor:
         return x + SIGMA * normal_like(x, generator_for(self.seed, "denoising"))
@@ -56,7 +56,7 @@ class ImageStudy:
             "nearest": gallery.nearest_training_images(self.splits, samples[:SHOWN]),
         }
 
-    def _rivals(self) -> dict[str, Any]:
+    def _baselines(self) -> dict[str, Any]:
         def rows(indices: Tensor, count: int) -> Tensor:
             return self._dequantised(indices[: max(count, 100)]).flatten(1).double()
 
@@ -68,25 +68,29 @@ class ImageStudy:
         }
 
     def results(self, model: ImageModel, history: Sequence[Sequence[float]]) -> Results:
-        splits, rivals, critic = self.splits, self._rivals(), Critic(self.splits, self.seed)
+        splits, baselines, classifier = (
+            self.splits,
+            self._baselines(),
+            FeatureNetwork(self.splits, self.seed),
+        )
         # Large images cost more, so fewer of them are drawn.
         share = min(1.0, 3072 / self.values)
         test = splits.take(splits.test[: round(MOST_SAMPLES * share)])
         count, noisy = max(len(test), 64), self._noisy(test[:MOST_DENOISED])
         samples = {"ebm": torch.from_numpy(model.sample(count, self.seed))}
         denoised = {"ebm": torch.from_numpy(model.denoise(noisy, SIGMA))}
-        for name, rival in rivals.items():
-            samples[name] = rival.sample(count, self.seed).view(-1, *splits.shape).clamp(0, 1)
+        for name, baseline in baselines.items():
+            samples[name] = baseline.sample(count, self.seed).view(-1, *splits.shape).clamp(0, 1)
             denoised[name] = (
-                rival.denoise(noisy.flatten(1).double(), SIGMA).view_as(noisy).clamp(0, 1)
+                baseline.denoise(noisy.flatten(1).double(), SIGMA).view_as(noisy).clamp(0, 1)
             )
         errors = {
             name: (x - test[: len(x)]).square().mean((1, 2, 3)).clamp(1e-12)
             for name, x in denoised.items()
         }
-        metrics = self._likelihoods(model, rivals, math.ceil(MOST_LIKELIHOODS * share))
+        metrics = self._likelihoods(model, baselines, math.ceil(MOST_LIKELIHOODS * share))
         metrics |= _sample_quality(
-            critic, samples | {"training": splits.take(splits.train[:count])}, test
+            classifier, samples | {"training": splits.take(splits.train[:count])}, test
         )
         metrics |= {
             "denoising_psnr": {n: float(-10 * each.log10().mean()) for n, each in errors.items()},
@@ -94,11 +98,12 @@ class ImageStudy:
                 n: -10 * math.log10(each.mean()) for n, each in errors.items()
             },
             "feature_network": {
-                "name": critic.name,
-                "accuracy": critic.accuracy,
+                "name": classifier.name,
+                "accuracy": classifier.accuracy,
                 "images": len(test),
             },
-            "settings": {"ebm": ""} | {name: rival.setting for name, rival in rivals.items()},
+            "settings": {"ebm": ""}
+            | {name: baseline.setting for name, baseline in baselines.items()},
         }
         shown = {"Clean": test, "Noisy": noisy} | {
             summary.LABELS[n]: x for n, x in denoised.items()
@@ -118,10 +123,15 @@ class ImageStudy:
         page = report.page(verdict, [("Measures", text, table), *drawn.items()], splits.summary())
         return Results(metrics, drawn, page, f"\n{summary.as_text(table)}\n\n{verdict[1]}")
 
-    def _likelihoods(self, model: ImageModel, rivals: dict[str, Any], count: int) -> dict[str, Any]:
+    def _likelihoods(
+        self, model: ImageModel, baselines: dict[str, Any], count: int
+    ) -> dict[str, Any]:
         x = self._dequantised(self.splits.test[:count])
         nats = {"ebm": torch.from_numpy(model.log_prob(x))}
-        nats |= {name: rival.score_samples(x.flatten(1).double()) for name, rival in rivals.items()}
+        nats |= {
+            name: baseline.score_samples(x.flatten(1).double())
+            for name, baseline in baselines.items()
+        }
         # With one probe throughout, the two solutions differ only by the error of the steps.
         y = ((x[:CHECKED_LIKELIHOODS] - model.mean) / model.scale).to(next(model.net.parameters()))
         probe = normal_like(y, generator_for(self.seed)).sign()
@@ -143,21 +153,23 @@ class ImageStudy:
         }
 
 
-def _sample_quality(critic: Critic, samples: dict[str, Tensor], test: Tensor) -> dict[str, Any]:
-    real = critic.features(test)
-    drawn = {name: critic.features(x[: len(test)]) for name, x in samples.items()}
+def _sample_quality(
+    classifier: FeatureNetwork, samples: dict[str, Tensor], test: Tensor
+) -> dict[str, Any]:
+    real = classifier.features(test)
+    drawn = {name: classifier.features(x[: len(test)]) for name, x in samples.items()}
     found: dict[str, Any] = {
         "frechet_distance": {name: frechet_distance(each, real) for name, each in drawn.items()},
         "precision": {name: coverage(each, real) for name, each in drawn.items()},
         "recall": {name: coverage(real, each) for name, each in drawn.items()},
     }
-    if critic.labelled:
-        votes = {name: critic.chances(x).max(1) for name, x in samples.items()}
+    if classifier.labelled:
+        votes = {name: classifier.chances(x).max(1) for name, x in samples.items()}
         found["confident"] = {
             n: float((v.values > CONFIDENT).float().mean()) for n, v in votes.items()
         }
         found["class_shares"] = {
-            name: (vote.indices.bincount(minlength=critic.classes) / len(vote.indices)).tolist()
+            name: (vote.indices.bincount(minlength=classifier.classes) / len(vote.indices)).tolist()
             for name, vote in votes.items()
         }
     return found

@@ -14,9 +14,9 @@ from ebm.derivatives import EnergyFunction
 from ebm.energy import Energy
 from ebm.errors import EBMError
 from ebm.inference.conformal import calibrated
+from ebm.inference.image_outliers import ImageOutlierRule, responses
 from ebm.inference.priors import ImagePrior
 from ebm.inference.restoration import inpainted, unclipped
-from ebm.inference.strangers import StrangerRule, responses
 from ebm.normalizer.flow import STEPS, flow_log_density
 from ebm.operations import Bound
 from ebm.samplers.flow import Flow, denoised
@@ -38,7 +38,7 @@ class ImageModel:
     mean: Tensor  # the mean image; the network sees (x − mean) / scale
     scale: float
     ends: tuple[float, float]  # of the noise ladder
-    outliers: StrangerRule | None = None
+    outliers: ImageOutlierRule | None = None
     context: Tensor | None = None  # the one row that a conditional network is read at
     kind = "images"
 
@@ -165,10 +165,10 @@ class ImageModel:
         return self._each(lambda y: responses(self._energy, y), self.pixels(x))
 
     def calibrate(self, ordinary: Any, untouched: Any) -> None:
-        self.outliers = StrangerRule.fit(self._responses(ordinary), self._responses(untouched))
+        self.outliers = ImageOutlierRule.fit(self._responses(ordinary), self._responses(untouched))
 
     @property
-    def outlier_rule(self) -> StrangerRule:
+    def outlier_rule(self) -> ImageOutlierRule:
         return calibrated(self.outliers)
 
     def outlier_score(self, x: Any) -> np.ndarray:

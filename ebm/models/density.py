@@ -18,10 +18,10 @@ from ebm.inference.impute import Imputed, impute
 from ebm.inference.latent import Latent
 from ebm.inference.outliers import OutlierRule
 from ebm.inference.priors import TablePrior
+from ebm.models.tabular import CHUNK_ROWS, TableModel
 from ebm.nets.anchored import Anchored
 from ebm.normalizer import LogZ, explored_log_z
 from ebm.samplers.strategies import Ladder
-from ebm.tabular import CHUNK_ROWS, TableModel
 from ebm.tensors import in_chunks
 from ebm.transforms.schema import Schema
 
@@ -44,7 +44,7 @@ class Density(TableModel):
 
     @property
     def setting(self) -> str:
-        level, transform = self.latent.level, self.latent.transform
+        level, transform = self.latent.energy, self.latent.transform
         if transform.support:
             return "scaled columns"
         start = ", started from a GMM" * isinstance(level.net, Anchored)
@@ -58,7 +58,7 @@ class Density(TableModel):
         latent = self.latent.precise
         # Categories and atoms are cells of the axis: their probability is an average over the cell.
         pairs = zip(schema.axes, cells.T, strict=True)
-        in_cell = torch.stack([c.at_atom(v) | bool(c.levels) for c, v in pairs], 1)
+        in_cell = torch.stack([c.at_atom(v) | bool(c.categories) for c, v in pairs], 1)
         wide, result = in_cell.any(1), values.new_empty(len(values))
         result[~wide] = gaps.marginal_log_density(latent, schema.encode(values[~wide]), GAP_DRAWS)
         if wide.any():
@@ -89,7 +89,7 @@ class Density(TableModel):
         axes, log_z = self.schema.axes, self.log_z
         fixed = torch.full((len(axes),), math.nan, dtype=torch.float64)
         prior = TablePrior(self.schema, self.latent, log_z.value if log_z.converged else 0.0, fixed)
-        return Energy(prior, self.latent.level.shape or [len(axes)], [c.name for c in axes])
+        return Energy(prior, self.latent.energy.shape or [len(axes)], [c.name for c in axes])
 
     def calibrate(self, ordinary: Tensor, untouched: Tensor) -> None:
         self.outliers = OutlierRule.fit(self.latent, self.schema, ordinary, untouched)
@@ -117,7 +117,7 @@ class Density(TableModel):
     @torch.no_grad()
     def features(self, x: Any) -> np.ndarray:
         """The network's last hidden layer for each row."""
-        level = self.latent.level
+        level = self.latent.energy
         hidden = getattr(level.net, "features", None)
         if hidden is None:
             raise EBMError(f"{type(level.net).__name__} has no features(x, sigma) method.")

@@ -49,7 +49,7 @@ class Wall:
 
 
 @dataclass(frozen=True)
-class Level:
+class NetworkEnergy:
     """y ↦ E(ky, σ) + wall(y).
 
     Noise widens standardised rows by k = √(1 + σ²). With `rescale` that is undone, so a Gaussian is
@@ -65,10 +65,10 @@ class Level:
     shape: Sequence[int] = ()  # of the network's rows, unless they are flat
     context: Tensor | None = None  # one row
 
-    def at(self, sigma: float) -> "Level":
+    def at(self, sigma: float) -> "NetworkEnergy":
         return replace(self, sigma=sigma)
 
-    def precise(self) -> "Level":
+    def precise(self) -> "NetworkEnergy":
         """With a built-in network in float64, so that rounding cannot tie a row to its batch."""
         if type(self.net) not in built_in().values():
             return self

@@ -29,12 +29,12 @@ class UnwrappedDDP(DDPStrategy):
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_first(self) -> bool:
         return self.rank == 0
 
     def share(self, work: Callable[[], Result]) -> Result:
@@ -42,7 +42,7 @@ class Team:
         if self.size == 1:
             return work()
         box: list[Any] = [None]
-        if self.leads:
+        if self.is_first:
             try:
                 box[0] = work()
             except (EBMError, OSError) as error:

@@ -1,14 +1,14 @@
-"""A transform and a mixture fitted quickly, to guide the training and sampling of an energy."""
+"""A transform and a mixture fitted quickly, to mixture the training and sampling of an energy."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ebm.baselines.bernoulli import BernoulliMixture, Bits
-from ebm.baselines.em import Statistics, em_step
-from ebm.baselines.gmm import GMM
-from ebm.baselines.mixture import Mixture
+from ebm.distributions.bernoulli import BernoulliMixture, BitMixture
+from ebm.distributions.em import Statistics, em_step
+from ebm.distributions.gmm import GMM
+from ebm.distributions.mixture import Mixture
 from ebm.transforms.robust import FEWEST_POOLED
 from ebm.transforms.transform import Transform
 
@@ -16,7 +16,7 @@ MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 20_000, 2**24, 2000
 MOST_COMPONENTS, MOST_COVARIANCE_VALUES = 48, 2**23
 
 
-def rough_fit(
+def fit_transformed_mixture(
     x: Tensor,
     held: Tensor,
     kinds: Sequence[str | Transform],
@@ -63,9 +63,9 @@ def _pooled(gmm: GMM, y: Tensor, weights: Tensor) -> Mixture:
     return em_step(statistics, mixture, gmm.ridge_ * gmm.scale_**2)[0]
 
 
-def rough_bits(x: Tensor, held: Tensor, seed: int | None) -> Bits:
+def fit_bit_mixture(x: Tensor, held: Tensor, seed: int | None) -> BitMixture:
     """The same for a binary table."""
     fitted = BernoulliMixture(smoothing=1.0, max_components=100, random_state=seed)
     bits = fitted.fit(x[:MOST_ROWS], held).bits_
     kept = crowded(bits.log_joint(x[:MOST_ROWS]).softmax(1))
-    return Bits(bits.log_weights[kept].log_softmax(0), bits.logits[kept])
+    return BitMixture(bits.log_weights[kept].log_softmax(0), bits.logits[kept])

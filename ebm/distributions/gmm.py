@@ -6,9 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ebm.baselines.base import finite_rows, tuning_split
-from ebm.baselines.em import Statistics, initial_mixture, run_em
-from ebm.baselines.mixture import Mixture
+from ebm.distributions.em import Statistics, initial_mixture, run_em
+from ebm.distributions.mixture import Mixture
+from ebm.distributions.tuning import finite_rows, tuning_split
 from ebm.errors import EBMError
 from ebm.tensors import generator_for
 
@@ -94,7 +94,7 @@ class GMM:
         return self._refine(statistics, start)
 
     def _tune(self, z: Tensor, weights: Tensor, held: Tensor, held_weights: Tensor) -> Mixture:
-        def judge(mixture: Mixture) -> float:
+        def held_out_score(mixture: Mixture) -> float:
             return float(mixture.log_prob(held) @ held_weights)
 
         def best_size(statistics: Statistics) -> tuple[Mixture, Statistics]:
@@ -103,7 +103,7 @@ class GMM:
                 if size > min(self.max_components, len(z)) or misses > PATIENCE:
                     break
                 mixture = self._fit(statistics, size)[0]
-                score, misses = judge(mixture), misses + 1
+                score, misses = held_out_score(mixture), misses + 1
                 if best is None or score > best_score:
                     best, best_score, misses = mixture, score, 0
             assert best is not None
@@ -112,13 +112,13 @@ class GMM:
         self.ridge_ = self._ridge_or(RIDGES[1])
         kinds = [self.covariance] if self.covariance else ["full", "diag"][: z.shape[1]]
         searches = [best_size(Statistics(z, weights, kind == "diag")) for kind in kinds]
-        best, statistics = max(searches, key=lambda search: judge(search[0]))
+        best, statistics = max(searches, key=lambda search: held_out_score(search[0]))
         self.covariance_ = "diag" if statistics.diagonal else "full"
         restarts = [self._fit(statistics, len(best.weights))[0] for _ in range(self.restarts - 1)]
-        best = max([best, *restarts], key=judge)
+        best = max([best, *restarts], key=held_out_score)
         if self.ridge is None:
             refits = {r: run_em(statistics, best, r, self.max_iter, self.tol)[0] for r in RIDGES}
-            self.ridge_ = max(refits, key=lambda ridge: judge(refits[ridge]))
+            self.ridge_ = max(refits, key=lambda ridge: held_out_score(refits[ridge]))
             best = refits[self.ridge_]
         return best
 

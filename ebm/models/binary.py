@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ebm.baselines.bernoulli import Bits
+from ebm.distributions.bernoulli import BitMixture
 from ebm.errors import EBMError
-from ebm.inference.conformal import UNSEEN_PENALTY, Conformal, without_strangers
+from ebm.inference.conformal import UNSEEN_PENALTY, Conformal, without_outliers
 from ebm.inference.gaps import sobol
 from ebm.inference.impute import Imputed, summarise
-from ebm.nets.level import Level
+from ebm.models.tabular import TableModel
+from ebm.nets.network_energy import NetworkEnergy
 from ebm.normalizer import LogZ, binary_log_z
 from ebm.operations import affine
 from ebm.samplers import Gibbs
-from ebm.tabular import TableModel
 from ebm.tensors import in_chunks
 from ebm.transforms.schema import Schema
 
@@ -29,8 +29,8 @@ class BinaryDensity(TableModel):
     """p(x) = exp(−E(x)) / Z, a probability for each row. Empty cells are summed out."""
 
     schema: Schema
-    level: Level
-    guide: Bits
+    level: NetworkEnergy
+    mixture: BitMixture
     training_rows: int
     normalizer: LogZ | None = None
     outliers: Conformal | None = None
@@ -41,18 +41,18 @@ class BinaryDensity(TableModel):
         return ""
 
     def _estimate_log_z(self, seed: int) -> LogZ:
-        return binary_log_z(self.level, self.guide, seed)
+        return binary_log_z(self.level, self.mixture, seed)
 
     @cached_property
-    def _precise(self) -> Level:
+    def _precise(self) -> NetworkEnergy:
         return self.level.precise()
 
     def _completions(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Draws of the gaps, with log weights whose mean is exp(−E) summed over them."""
-        draws = self.guide.completed(x, sobol(GAP_DRAWS, x.shape[1] + 1)[None])
+        draws = self.mixture.completed(x, sobol(GAP_DRAWS, x.shape[1] + 1)[None])
         flat = draws.flatten(0, 1)
-        log_ratio = (self.guide(flat) - self._precise(flat)).view(len(x), GAP_DRAWS)
-        return draws, log_ratio + self.guide.log_prob(x)[:, None]
+        log_ratio = (self.mixture(flat) - self._precise(flat)).view(len(x), GAP_DRAWS)
+        return draws, log_ratio + self.mixture.log_prob(x)[:, None]
 
     def _log_density(self, values: Tensor) -> Tensor:
         x = self.schema.encode(values)
@@ -63,18 +63,20 @@ class BinaryDensity(TableModel):
         return result
 
     def _draw(self, x: Tensor, n: int, sampler: Any, generator: torch.Generator) -> Tensor:
-        sampler, free, guide = sampler or Gibbs(), x[0].isnan(), self.guide
+        sampler, free, mixture = sampler or Gibbs(), x[0].isnan(), self.mixture
         if not isinstance(sampler, Gibbs):
             raise EBMError("A binary table is sampled by sampler=gibbs, or ebm.samplers.Gibbs().")
         draws = x.repeat(n, 1)
         if free.any():
             energy = affine(self.level, x.nan_to_num().float(), torch.eye(len(free))[free])
-            conditional = Bits(guide.log_joint(x)[0].log_softmax(0), guide.logits[:, free])
+            conditional = BitMixture(
+                mixture.log_joint(x)[0].log_softmax(0), mixture.logits[:, free]
+            )
             draws[:, free] = sampler.draw_bits(energy, conditional, n, generator).double()
         return draws
 
     def calibrate(self, ordinary: Tensor, untouched: Tensor) -> None:
-        self.outliers = Conformal(without_strangers(self.scores(untouched)))
+        self.outliers = Conformal(without_outliers(self.scores(untouched)))
 
     def scores(self, values: Tensor) -> Tensor:
         # Rounded, so that equal rows tie exactly, whatever batch they came in.

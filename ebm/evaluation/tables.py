@@ -1,4 +1,4 @@
-"""A table's model beside its baselines, and the study that suits each kind of data."""
+"""A table's model beside its baselines, and the evaluator that suits each kind of data."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ebm.binary import BinaryDensity
 from ebm.data.splits import Splits
-from ebm.density import Density
 from ebm.evaluation import figures, report, summary
+from ebm.evaluation.baselines import Baseline, distinct, fit_baselines, fit_binary_baselines
 from ebm.evaluation.comparison import Comparison, compare, compare_bits
-from ebm.evaluation.image_study import ImageStudy
-from ebm.evaluation.results import Results, Study
-from ebm.evaluation.rivals import Rival, distinct, fit_binary_rivals, fit_rivals
+from ebm.evaluation.images import ImageEvaluator
+from ebm.evaluation.results import Evaluator, Results
+from ebm.models.binary import BinaryDensity
+from ebm.models.density import Density
 from ebm.normalizer.importance import importance_log_weights, log_mean_weight
 from ebm.samplers import Gibbs, Ladder
 from ebm.tensors import generator_for
@@ -33,25 +33,25 @@ CHAINS = (
 )
 
 
-def study_of(splits: Any, geometry: Any, seed: int) -> Study:
+def evaluator_for(splits: Any, preprocessing: Any, seed: int) -> Evaluator:
     if splits.kind == "images":
-        return ImageStudy(splits, seed)
+        return ImageEvaluator(splits, seed)
     if splits.kind == "binary":
-        return TableStudy(splits, fit_binary_rivals(splits, seed), seed)
-    return TableStudy(splits, fit_rivals(splits, geometry[0], seed), seed)
+        return TableEvaluator(splits, fit_binary_baselines(splits, seed), seed)
+    return TableEvaluator(splits, fit_baselines(splits, preprocessing[0], seed), seed)
 
 
-class TableStudy:
-    def __init__(self, splits: Splits, rivals: dict[str, Rival], seed: int) -> None:
-        self.splits, self.rivals, self.seed = splits, rivals, seed
-        self.baselines = {
-            n: r.mean_log_prob(splits, splits.val) for n, r in distinct(rivals).items()
+class TableEvaluator:
+    def __init__(self, splits: Splits, baselines: dict[str, Baseline], seed: int) -> None:
+        self.splits, self.baselines, self.seed = splits, baselines, seed
+        self.validation_scores = {
+            n: r.mean_log_prob(splits, splits.val) for n, r in distinct(baselines).items()
         }
 
     def progress_pictures(self, model: Density | BinaryDensity) -> dict[str, Figure]:
         splits, generator = self.splits, generator_for(0)
         if isinstance(model, BinaryDensity):
-            x = Gibbs(sweeps=1).draw_bits(model.level, model.guide, PICTURED_SAMPLES, generator)
+            x = Gibbs(sweeps=1).draw_bits(model.level, model.mixture, PICTURED_SAMPLES, generator)
             return {"frequencies": figures.frequencies(splits, {"ebm": x})}
         latent = model.latent
         y = Ladder(levels=12, moves=1, jumps=4).draw(latent.target, PICTURED_SAMPLES, generator)
@@ -60,7 +60,7 @@ class TableStudy:
             return {"marginals": figures.marginals(splits, samples)}
         draws = latent.target.proposal.sample(PICTURE_DRAWS, generator)
         log_z, _ = log_mean_weight(
-            importance_log_weights(latent.level, latent.target.proposal, draws)
+            importance_log_weights(latent.energy, latent.target.proposal, draws)
         )
 
         def log_prob(x: Tensor) -> Tensor:
@@ -77,12 +77,12 @@ class TableStudy:
     ) -> Results:
         splits = self.splits
         if isinstance(model, BinaryDensity):
-            comparison = compare_bits(model, splits, self.rivals, self.seed)
+            comparison = compare_bits(model, splits, self.baselines, self.seed)
             drawn = {"Frequencies": figures.frequencies(splits, comparison.samples)}
         else:
-            comparison = compare(model, splits, self.rivals, self.seed)
+            comparison = compare(model, splits, self.baselines, self.seed)
             drawn = self._pictures(comparison)
-        drawn["Training"] = figures.learning_curve(history, self.baselines)
+        drawn["Training"] = figures.learning_curve(history, self.validation_scores)
         metrics = comparison.metrics
         likelihoods, log_z = summary.likelihood_table(metrics), summary.log_z_line(metrics)
         sections: list[tuple] = [("Likelihood", LIKELIHOOD, likelihoods, log_z), *drawn.items()]

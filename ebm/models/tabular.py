@@ -133,7 +133,7 @@ class TableModel:
                     f"{column.name!r} is {column.describe()}; give those columns instead."
                 )
             if self.schema.unseen(values)[0, j] or not column.allows(value):
-                known = ", ".join(map(str, column.levels)) or column.describe()
+                known = ", ".join(map(str, column.categories)) or column.describe()
                 raise EBMError(f"{row[0, j]!r} is not a value of {column.name!r} ({known}).")
         return values
 

@@ -7,15 +7,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ebm.baselines.mixture import Mixture
 from ebm.derivatives import Derivatives, EnergyFunction
+from ebm.distributions.mixture import Mixture
 from ebm.operations import Sum
 from ebm.tensors import in_chunks, normal_like, uniform_like
 
 HEAVY_SHARE, FREEDOM = 0.3, 4
 
 
-class Tractable(Protocol):
+class Proposal(Protocol):
     """A distribution that can be sampled and, called, gives its normalised energy."""
 
     def __call__(self, x: Tensor) -> Tensor: ...
@@ -24,7 +24,7 @@ class Tractable(Protocol):
 
 
 @dataclass(frozen=True)
-class Proposal:
+class HeavyTailed:
     """A Gaussian mixture with part of each component turned into a Student t.
 
     The t outlasts any Gaussian tail of the target, which keeps importance weights bounded. Called,

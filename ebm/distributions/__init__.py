@@ -1,0 +1,1 @@
+"""Distributions that can be sampled and normalised exactly, and how they are fitted."""
