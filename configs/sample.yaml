@@ -6,5 +6,6 @@ checkpoint: null # a run's folder or a .ckpt file
 n: 1000
 out: null # .csv, .tsv, .parquet, .xlsx or .npy; for images a .png grid or a folder
 seed: null # by default, different samples each time
+gaps: false # leave cells empty as the data do
 given: {} # given.COLUMN=VALUE holds a column fixed
 model: {} # model._target_= names your own network again

@@ -167,7 +167,7 @@ class Energy:
         target, generator = self._exploration.target, generator_for(seed)
         return guided_log_z(
             target.energy,
-            target.proposal.mixture,
+            self._exploration.mixture,
             lambda: Ladder().draw(target, ANNEALING_CHAINS, generator),
             seed,
             ANNEALING_CHAINS,

@@ -8,7 +8,13 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import BaseEstimator, DensityMixin, OutlierMixin
+from sklearn.base import (
+    BaseEstimator,
+    DensityMixin,
+    OneToOneFeatureMixin,
+    OutlierMixin,
+    TransformerMixin,
+)
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
@@ -180,11 +186,14 @@ class DensityEstimator(DensityMixin, _Energy):
         """The mean log-likelihood."""
         return float(np.average(self.score_samples(X), weights=sample_weight))
 
-    def sample(self, n_samples: int = 1, random_state: Any = None) -> Any:
+    def sample(self, n_samples: int = 1, random_state: Any = None, gaps: bool = False) -> Any:
         """An array, or a DataFrame if fitted on one. Without a `random_state`, calls differ."""
         check_is_fitted(self)
         seed = int(check_random_state(random_state).randint(2**31))
-        schema, values = self.density_.schema, self.density_.sample_values(n_samples, seed)
+        schema, values = (
+            self.density_.schema,
+            self.density_.sample_values(n_samples, seed, gaps=gaps),
+        )
         return schema.frame(values) if schema.named else schema.array(values)
 
 
@@ -244,3 +253,23 @@ class OutlierDetector(OutlierMixin, _Energy):
     def p_values(self, X: Any) -> np.ndarray:
         rows = self._rows(X)
         return self.density_.p_value(rows)
+
+
+class Imputer(OneToOneFeatureMixin, TransformerMixin, _Energy):
+    """Fills each empty cell with its conditional mean, or its likeliest category.
+
+    Observed cells come back untouched, and a DataFrame as a DataFrame. Parameters and attributes
+    are `DensityEstimator`'s.
+    """
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """`X` may have gaps itself."""
+        self._fit(X, None, calibration_share=0.0, most_steps=math.inf)
+        return self
+
+    def transform(self, X: Any) -> Any:
+        rows = self._rows(X)
+        values = self.density_.schema.values(rows)
+        filled = self.density_.impute_values(values, 0.9).values
+        source = X if hasattr(as_frame(X), "columns") and self.density_.schema.named else rows
+        return self.density_.schema.written_into(source, filled, values.isnan())

@@ -119,6 +119,8 @@ def moved(value: Moved, device: torch.device) -> Moved:
     if isinstance(value, nn.Module):
         there = all(parameter.device == device for parameter in value.parameters())
         return cast(Moved, value if there else copy.deepcopy(value).to(device))
+    if isinstance(value, dict):
+        return cast(Moved, {key: moved(each, device) for key, each in value.items()})
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value))
         return dataclasses.replace(value, **{n: moved(getattr(value, n), device) for n in names})

@@ -27,6 +27,7 @@ from ebm.losses import (
 from ebm.nets import MLP, Gaussian
 from ebm.normalizer import binary
 from ebm.samplers import Gibbs, GibbsFlip, InformedFlip, WithPairs, run_chains
+from ebm.samplers.strategies import Target
 from ebm.tensors import generator_for
 
 PRECISION = torch.tensor([[2.0, -1.2], [-1.2, 1.5]])
@@ -248,7 +249,8 @@ def test_bit_samplers_leave_the_distribution_unchanged(kernel):
         Gibbs(2, kernel == InformedFlip()),
     )
     assert (
-        total_variation(sampler.draw_bits(energy, mixture, 10000, generator_for(0)), energy) < 0.03
+        total_variation(sampler.draw(Target(energy, mixture), 10000, generator_for(0)), energy)
+        < 0.03
     )
 
 

@@ -7,37 +7,45 @@ import numpy as np
 from torch import Tensor, nn
 
 from ebm.distributions.bernoulli import BitMixture
+from ebm.distributions.binned import BinnedModel, Binning
+from ebm.distributions.discrete import Classes, DiscreteNetwork
 from ebm.distributions.mixture import Mixture
 from ebm.errors import EBMError
 from ebm.inference.conformal import Conformal
 from ebm.inference.image_outliers import ImageOutlierRule
-from ebm.inference.latent import Latent
-from ebm.inference.outliers import OutlierRule
+from ebm.inference.latent import BitLatent, Latent
+from ebm.inference.outliers import CellRule, NumberRule, OutlierRule
 from ebm.losses import FixedNoise, NoiseLadder, NoNoise
-from ebm.models.binary import BinaryDensity
 from ebm.models.density import Density
 from ebm.models.images import ImageModel
 from ebm.nets import built_in
 from ebm.nets.network_energy import NetworkEnergy, Wall
 from ebm.normalizer import LogZ
 from ebm.tensors import seeded
-from ebm.transforms.columns import Column
+from ebm.transforms.bins import Bins
+from ebm.transforms.columns import Column, Part
 from ebm.transforms.relief import Relief
 from ebm.transforms.schema import Schema
 from ebm.transforms.support import Chart, Support
 from ebm.transforms.transform import Transform
 from ebm.transforms.warp import Warp
 
-Model = Density | BinaryDensity | ImageModel
+Model = Density | ImageModel
 TAG = "__type__"
 # All that a file can make us build. The names, and the classes' field names, are the format.
 TYPES: dict[str, type] = {
     "table": Density,
-    "binary_table": BinaryDensity,
     "images": ImageModel,
     "schema": Schema,
     "column": Column,
+    "part": Part,
+    "bins": Bins,
+    "binning": Binning,
+    "binned_model": BinnedModel,
+    "classes": Classes,
+    "discrete_network": DiscreteNetwork,
     "latent": Latent,
+    "bit_latent": BitLatent,
     "network_energy": NetworkEnergy,
     "wall": Wall,
     "transform": Transform,
@@ -49,7 +57,9 @@ TYPES: dict[str, type] = {
     "bit_mixture": BitMixture,
     "log_z": LogZ,
     "conformal": Conformal,
-    "table_outliers": OutlierRule,
+    "energy_outliers": OutlierRule,
+    "number_outliers": NumberRule,
+    "cell_outliers": CellRule,
     "image_outliers": ImageOutlierRule,
     "no_noise": NoNoise,
     "fixed_noise": FixedNoise,

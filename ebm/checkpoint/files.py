@@ -13,6 +13,8 @@ from ebm.checkpoint import format1
 from ebm.checkpoint.encoding import Model, decoded, plain
 from ebm.errors import EBMError
 from ebm.files import replacing
+from ebm.inference.completion import Preprocessing
+from ebm.transforms.transform import Transform
 
 FORMAT, VERSION = "ebm", 2
 BEST, LAST = "best.ckpt", "last.ckpt"
@@ -79,7 +81,7 @@ def row_shape(contents: dict[str, Any]) -> tuple[int, ...]:
     stored = contents["model"]
     if contents["kind"] == "images":
         return tuple(stored["mean"].shape)
-    energy = stored["latent"]["energy"] if "latent" in stored else stored["level"]
+    energy = stored["latent"]["energy"]
     return tuple(energy.get("shape") or energy["wall"]["centre"].shape)
 
 
@@ -88,6 +90,7 @@ def preprocessing_from(contents: dict[str, Any]) -> Any:
     stored = contents["model"]
     if contents["kind"] == "images":
         return stored["mean"], stored["scale"]
-    if contents["kind"] == "binary":
-        return decoded(stored["mixture"])
-    return decoded(stored["latent"]["transform"]), decoded(stored["latent"]["mixture"])
+    mixture = decoded(stored["latent"]["mixture"])
+    same = Transform.fit(torch.empty(0, mixture.dim).double(), "none")
+    transform = decoded(stored["latent"].get("transform")) or same
+    return Preprocessing(transform, mixture, decoded(stored.get("discrete")))

@@ -52,19 +52,22 @@ def _real(stored: Stored) -> Stored | None:
             mixture=_typed("gaussian_mixture", latent["guide"]),
         ),
         normalizer=_typed("log_z", stored["normalizer"]),
-        outliers=_typed("table_outliers", stored["outliers"]),
+        outliers=_typed("number_outliers", stored["outliers"]),
     )
 
 
 def _binary(stored: Stored) -> Stored | None:
     return _typed(
-        "binary_table",
+        "table",
         stored,
         schema=_schema(stored["schema"]),
-        level=_network_energy(stored["level"]),
-        mixture=_typed("bit_mixture", stored["guide"]),
+        latent={
+            TAG: "bit_latent",
+            "energy": _network_energy(stored["level"]),
+            "mixture": _typed("bit_mixture", stored["guide"]),
+        },
         normalizer=_typed("log_z", stored["normalizer"]),
-        outliers=_typed("conformal", stored["outliers"]),
+        outliers=_typed("energy_outliers", stored["outliers"]),
     )
 
 

@@ -3,7 +3,6 @@
 from ebm.cli.config import Settings
 from ebm.cli.opening import open_checkpoint
 from ebm.cli.rowwise import Chunk, stream
-from ebm.errors import EBMError
 
 
 def run(settings: Settings) -> None:
@@ -13,8 +12,6 @@ def run(settings: Settings) -> None:
         from ebm.cli import images
 
         return images.denoise(settings, opened)
-    if opened.stored["kind"] == "binary":
-        raise EBMError("A binary table has no Gaussian noise to remove.")
 
     def work(chunk: Chunk) -> None:
         chunk.put(*opened.model.denoise_values(chunk.schema.values(chunk.rows), sigma))

@@ -5,6 +5,7 @@ import logging
 from ebm.cli import objects
 from ebm.cli.config import Settings
 from ebm.cli.opening import open_checkpoint, output_path
+from ebm.errors import EBMError
 from ebm.io.writing import write_table
 
 log = logging.getLogger(__name__)
@@ -15,10 +16,11 @@ def run(settings: Settings) -> None:
     out = output_path(
         settings, stored, path.with_name(f"samples.{'png' if opened.has_images else 'csv'}")
     )
-    n, sampler = (
-        objects.whole_number(settings, "n"),
-        objects.build(_sampler(settings, stored["kind"])),
-    )
+    n, sampler = objects.whole_number(settings, "n"), None
+    if settings["sampler"] != {"_target_": None}:
+        sampler = objects.build(_sampler(settings, stored["kind"]))
+    if not isinstance(settings["gaps"], bool) or (settings["gaps"] and opened.has_images):
+        raise EBMError("gaps must be true or false, and only a table can have them.")
     seed = None if settings["seed"] is None else objects.whole_number(settings, "seed")
     if opened.has_images:
         from ebm.cli.images import write_samples
@@ -27,7 +29,9 @@ def run(settings: Settings) -> None:
     else:
         # A generator, so that a wrong file name is refused before any sampling.
         frames = (
-            model.schema.frame(model.sample_values(size, seed, settings["given"], sampler))
+            model.schema.frame(
+                model.sample_values(size, seed, settings["given"], sampler, settings["gaps"])
+            )
             for size in [n]
         )
         write_table(out, frames)

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from ebm.data.interpreting import interpret
 from ebm.data.preparing import split_frame
-from ebm.data.reading import Format
 from ebm.data.splits import Splits
 from ebm.errors import EBMError
+from ebm.io.format import Format
 from ebm.transforms.schema import Schema
 
 

@@ -8,6 +8,7 @@ from ebm.distributions.em import Statistics, initial_mixture, run_em
 from ebm.distributions.gmm import GMM
 from ebm.distributions.mixture import Mixture
 from ebm.inference.gaps import fill_once
+from ebm.transforms.bins import Bins
 from ebm.transforms.transform import Transform
 
 ROUNDS, RIDGE, MOST_COMPONENTS = 8, 1e-3, 32
@@ -21,7 +22,9 @@ def fill_bits(splits: list[Tensor], generator: torch.Generator) -> list[Tensor]:
     return [bits.filled(x, generator) if len(x) else x for x in splits]
 
 
-def fill_gaps(train: Tensor, others: list[Tensor], generator: torch.Generator) -> list[Tensor]:
+def fill_gaps(
+    train: Tensor, others: list[Tensor], ranks: dict[int, Bins], generator: torch.Generator
+) -> list[Tensor]:
     """Draws, since means would pile rows onto a surface. Only `train` is learnt from."""
     if not any(x.isnan().any() for x in (train, *others)):
         return [train, *others]
@@ -29,7 +32,7 @@ def fill_gaps(train: Tensor, others: list[Tensor], generator: torch.Generator) -
     for cells in start.T:
         seen, empty = cells[~cells.isnan()], cells.isnan()
         cells[empty] = seen[torch.randint(len(seen), (int(empty.sum()),), generator=generator)]
-    transform = Transform.fit(start, "warp")
+    transform = Transform.fit(start, "warp", ranks)
     gappy, w = transform.columnwise(train)[0], transform.columnwise(start)[0]
     ones = torch.ones_like(w[:, 0])
 

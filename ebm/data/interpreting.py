@@ -207,5 +207,5 @@ def conform(frame: pd.DataFrame, schema: Schema, speller: Speller) -> pd.DataFra
         elif column.is_text:
             read[column.name] = speller.labels(series, column.categories)
         else:
-            read[column.name] = speller.numbers(series, as_format_1=not schema.types)
+            read[column.name] = speller.numbers(series, as_format_1=schema.is_format_1)
     return pd.DataFrame({name: cells.array for name, cells in read.items()}, frame.index)

@@ -26,6 +26,7 @@ from ebm.tensors import generator_for, uniform_like
 from ebm.transforms.formulas import mark_derived
 from ebm.transforms.robust import FEWEST_POOLED
 from ebm.transforms.schema import Schema
+from ebm.transforms.structure import arranged, rank_maps
 
 FEWEST_ROWS, MOST_COLUMNS, MOST_REAL_COLUMNS = 5, 2000, 1000
 VAL_SHARE, TEST_SHARE = 0.1, 0.1
@@ -87,11 +88,12 @@ def split_frame(
                 notes += more
             values[i] = schema.values(cells)
             shares[i] = torch.ones_like(values[i][:, 0])
+    values = [schema.expanded(each) for each in values]
     if schema.is_binary:
         x = fill_bits([schema.encode(v) for v in values], generator)
     else:
         x = [schema.encode(v, uniform_like(v[:, schema.modelled], generator) - 0.5) for v in values]
-        x = fill_gaps(x[0], x[1:], generator)
+        x = fill_gaps(x[0], x[1:], rank_maps(schema, values[0], shares[0]), generator)
     rows, held = map(Rows, values, x, shares), frame.index[torch.cat(parts[1:]).numpy()]
     return Splits(schema, next(rows), next(rows), next(rows), None, left_out, notes, held_out=held)
 
@@ -102,7 +104,7 @@ def _describe(
     kinds: Mapping[str, str],
     types: Mapping[str, dict[str, Any]] | None,
 ) -> tuple[Schema, dict[str, str]]:
-    """From the training rows, except that any row can refute a constant or a formula."""
+    """From the training rows, but any row can add a category, or refute a formula."""
     scarce = frame.columns[frame.count() < FEWEST_POOLED]
     frame = frame.drop(columns=scarce)
     schema, left_out = describe_columns(frame.iloc[train.numpy()], kinds, types)
@@ -111,13 +113,12 @@ def _describe(
         return schema, left_out
     refuted = schema.unseen(schema.values(frame)).any(0).tolist()
     columns = [
-        describe_columns(frame[[column.name]], kinds, types)[0].columns[0]
-        if column.kind == "derived" and varies
-        else column
-        for column, varies in zip(schema.columns, refuted, strict=True)
+        describe_columns(frame[[column.name]], kinds, types)[0].columns[0] if widened else column
+        for column, widened in zip(schema.columns, refuted, strict=True)
     ]
     schema = replace(schema, columns=columns)
-    return replace(schema, columns=mark_derived(columns, schema.values(frame))), left_out
+    schema = replace(schema, columns=mark_derived(columns, values := schema.values(frame)))
+    return arranged(schema, values[train], values), left_out
 
 
 def check_width(frame: pd.DataFrame) -> None:

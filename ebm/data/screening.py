@@ -35,7 +35,7 @@ def without_wild_cells(frame: pd.DataFrame, source: str = "") -> tuple[pd.DataFr
 
 def check_labels(schema: Schema, train: Tensor, frame: pd.DataFrame, split: str) -> None:
     """Refuse a validation or test file that spells its categories, or constants, another way."""
-    unseen = schema.unseen(schema.values(frame))
+    unseen = schema.unseen(schema.values(frame))[:, : len(schema.columns)]
     for j in (unseen.sum(0) >= min(FEWEST_POOLED, len(frame))).nonzero()[:, 0].tolist():
         column, counts = schema.columns[j], train[:, j].unique(return_counts=True)[1]
         expected = (int((counts == 1).sum()) + 1) / len(train) if column.categories else 0.0

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ebm.distributions.binned import BinnedModel
+from ebm.distributions.binned_training import Examples
 from ebm.distributions.mixture import Mixture
 from ebm.errors import EBMError
 from ebm.transforms.schema import Schema
@@ -21,7 +23,7 @@ MOST_LISTED_ALIKE = 30
 
 @dataclass(frozen=True)
 class Rows:
-    values: Tensor  # as recorded, gaps and all
+    values: Tensor  # of the schema's variables, gaps and all
     x: Tensor  # coordinates: dequantised, with gaps filled
     weights: Tensor
 
@@ -56,6 +58,10 @@ class Splits:
     def kind(self) -> str:
         return "binary" if self.schema.is_binary else "real"
 
+    @property
+    def examples(self) -> Examples:
+        return Examples(self.train.values, self.train.weights, self.val.values)
+
     def fingerprint(self) -> str:
         """Changes if the data do."""
         digest = hashlib.sha256(self.pools.digest if self.pools else b"")
@@ -64,10 +70,10 @@ class Splits:
         return digest.hexdigest()
 
     def summary(self) -> str:
-        gaps = self.train.values.isnan().double().mean(0).tolist()
+        schema, gaps = self.schema, self.train.values.isnan().double().mean(0).tolist()
         described = {
-            column.name: column.describe() + (f", {share:.1%} empty" if share else "")
-            for column, share in zip(self.schema.columns, gaps, strict=True)
+            name: schema.describe(j) + (f", {gaps[j]:.1%} empty" if gaps[j] else "")
+            for j, name in enumerate(schema.names)
         }
         described |= {name: f"left out: {why}" for name, why in self.left_out.items()}
         width = max(map(len, described))
@@ -78,6 +84,18 @@ class Splits:
         if len(set(described.values())) <= 2 and len(lines) > MOST_LISTED_ALIKE:
             lines = [f"  {n} columns: {text}" for text, n in Counter(described.values()).items()]
         return "\n".join([counts, *lines, *self.notes])
+
+
+def filled_values(schema: Schema, rows: Rows) -> Tensor:
+    """With the draws of `rows.x` in the gaps on axes."""
+    return torch.where(rows.values.isnan(), schema.decode(rows.x), rows.values)
+
+
+def log_rest(schema: Schema, discrete: BinnedModel | None, rows: Rows) -> Tensor:
+    """What turns a log-density over coordinates into that of whole rows, in the data's units."""
+    values = filled_values(schema, rows)
+    rest = discrete.log_prob(schema, values) if discrete and schema.discrete else 0.0
+    return schema.log_stretch(values if discrete else rows.values) + rest
 
 
 def merge_groups(first: Tensor, second: Tensor) -> Tensor:

@@ -126,7 +126,10 @@ def _pools(large: LargeTable, splits: Splits, raw: pd.DataFrame, group: str | No
         return cells.index.isin(held) | kin
 
     # Rows that training holds too repeat by chance, and new data will hold them as well.
-    hashes = [row_hashes(rows.values) for rows in (splits.train, splits.val, splits.test)]
+    hashes = [
+        row_hashes(rows.values[:, : len(splits.schema.columns)])
+        for rows in (splits.train, splits.val, splits.test)
+    ]
     apart = np.setdiff1d(np.concatenate(hashes[1:]), hashes[0])
     by_chance = len(apart) < len(np.unique(np.concatenate(hashes[1:])))
     return Pools(large, splits.schema, is_held_out, apart[:0] if by_chance else apart)

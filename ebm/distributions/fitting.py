@@ -9,6 +9,7 @@ from ebm.distributions.bernoulli import BernoulliMixture, BitMixture
 from ebm.distributions.em import Statistics, em_step
 from ebm.distributions.gmm import GMM
 from ebm.distributions.mixture import Mixture
+from ebm.transforms.bins import Bins
 from ebm.transforms.robust import FEWEST_POOLED
 from ebm.transforms.transform import Transform
 
@@ -23,9 +24,12 @@ def fit_transformed_mixture(
     seed: int | None,
     weights: Tensor | None = None,
     held_weights: Tensor | None = None,
+    ranks: dict[int, Bins] | None = None,
 ) -> tuple[Transform, Mixture]:
     """The kind of transform behind which a mixture fits `held` best, and that mixture."""
-    transforms = [Transform.fit(x, kind) if isinstance(kind, str) else kind for kind in kinds]
+    transforms = [
+        Transform.fit(x, kind, ranks) if isinstance(kind, str) else kind for kind in kinds
+    ]
     if any(
         each.kind == "warp" for each in transforms
     ):  # a fine transform that found no relief is the warp again

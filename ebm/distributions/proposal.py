@@ -18,6 +18,9 @@ HEAVY_SHARE, FREEDOM = 0.3, 4
 class Proposal(Protocol):
     """A distribution that can be sampled and, called, gives its normalised energy."""
 
+    @property
+    def dim(self) -> int: ...
+
     def __call__(self, x: Tensor) -> Tensor: ...
 
     def sample(self, n: int, generator: torch.Generator) -> Tensor: ...
@@ -32,6 +35,10 @@ class HeavyTailed:
     """
 
     mixture: Mixture
+
+    @property
+    def dim(self) -> int:
+        return self.mixture.dim
 
     def _terms(self, squared: Tensor) -> tuple[Tensor, Tensor]:
         """log q(x, k) from the Gaussian and the t, given squared Mahalanobis distances."""

@@ -1,11 +1,16 @@
 """The baselines, tuned on the same splits as the energy."""
 
+import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ebm.baselines import GMM, KDE, BernoulliMixture, Histogram
-from ebm.data.splits import Rows, Splits
+from ebm.data.splits import Rows, Splits, filled_values, log_rest
+from ebm.distributions.binned import BinnedModel
+from ebm.distributions.binned_training import fit_without_energy
+from ebm.inference.completion import Joint
 from ebm.transforms.transform import Transform
 
 MOST_ROWS = 50_000
@@ -23,9 +28,6 @@ class Baseline:
     def sample(self, n: int, seed: int) -> Tensor:
         return self.transform.inverse(self.model.sample(n, seed))
 
-    def mean_log_prob(self, splits: Splits, rows: Rows) -> float:
-        return rows.mean(self.log_prob(rows.x) + splits.schema.log_stretch(rows.values))
-
     @property
     def setting(self) -> str:
         if isinstance(self.model, GMM):
@@ -38,7 +40,7 @@ class Baseline:
         return f"{self.model.bins_} bins"
 
 
-def fit_baselines(splits: Splits, transform: Transform, seed: int) -> dict[str, Baseline]:
+def _fit_on_axes(splits: Splits, transform: Transform, seed: int) -> dict[str, Baseline]:
     """Each baseline on linearly scaled rows and, if that differs, behind the energy's transform."""
     train = splits.train.take(slice(MOST_ROWS))
     standardized, whitened = (Transform.fit(train.x, kind) for kind in ("standardize", "whiten"))
@@ -49,7 +51,7 @@ def fit_baselines(splits: Splits, transform: Transform, seed: int) -> dict[str, 
         )
 
     def better(*baselines: Baseline) -> Baseline:
-        return max(baselines, key=lambda baseline: baseline.mean_log_prob(splits, splits.val))
+        return max(baselines, key=lambda baseline: splits.val.mean(baseline.log_prob(splits.val.x)))
 
     baselines = {
         # Full covariances do not mind a rotation; diagonal ones are meant for the columns as given.
@@ -68,7 +70,7 @@ def fit_baselines(splits: Splits, transform: Transform, seed: int) -> dict[str, 
     return baselines
 
 
-def fit_binary_baselines(splits: Splits, seed: int) -> dict[str, Baseline]:
+def _fit_on_bits(splits: Splits, seed: int) -> dict[str, Baseline]:
     train, same = splits.train.x[:MOST_ROWS], Transform.fit(splits.train.x, "none")
     return {
         name: Baseline(BernoulliMixture(size, random_state=seed).fit(train, splits.val.x), same)
@@ -76,10 +78,55 @@ def fit_binary_baselines(splits: Splits, seed: int) -> dict[str, Baseline]:
     }
 
 
-def distinct(baselines: dict[str, Baseline]) -> dict[str, Baseline]:
-    """Without the transformed baselines that are just the plain ones again."""
-    return {
-        name: baseline
-        for name, baseline in baselines.items()
-        if name == (plain := name.removesuffix("_transformed")) or baseline is not baselines[plain]
-    }
+@dataclass(frozen=True)
+class Baselines:
+    """Those `on_axes` stand in for the energy, beside the same discrete term. `binned` has none."""
+
+    splits: Splits
+    on_axes: dict[str, Baseline]
+    binned: BinnedModel | None
+
+    @classmethod
+    def fit(cls, splits: Splits, transform: Transform, seed: int) -> "Baselines":
+        if splits.kind == "binary":
+            return cls(splits, _fit_on_bits(splits, seed), None)
+        schema = splits.schema
+        binned = fit_without_energy(schema, splits.examples, seed) if schema.discrete else None
+        return cls(splits, _fit_on_axes(splits, transform, seed), binned)
+
+    @property
+    def distinct(self) -> dict[str, Baseline]:
+        """Without the transformed baselines that are just the plain ones again."""
+        return {
+            name: baseline
+            for name, baseline in self.on_axes.items()
+            if name == (plain := name.removesuffix("_transformed"))
+            or baseline is not self.on_axes[plain]
+        }
+
+    @property
+    def settings(self) -> dict[str, str]:
+        settings = {name: baseline.setting for name, baseline in self.distinct.items()}
+        return settings | ({"binned": "no energy"} if self.binned else {})
+
+    def binned_rows(self, rows: Rows) -> dict[str, Tensor]:
+        if self.binned is None:
+            return {}
+        schema = self.splits.schema
+        return {"binned": self.binned.log_prob(schema, filled_values(schema, rows))}
+
+    def mean_log_probs(self, rows: Rows, discrete: BinnedModel | None) -> dict[str, float]:
+        rest = log_rest(self.splits.schema, discrete, rows)
+        found = {name: each.log_prob(rows.x) + rest for name, each in self.distinct.items()}
+        return {name: rows.mean(each) for name, each in (found | self.binned_rows(rows)).items()}
+
+    def samples(self, joint: Joint, n: int, generator: torch.Generator) -> dict[str, Tensor]:
+        schema, seed = joint.schema, generator.initial_seed()
+        blank = torch.full((n, len(schema.variables)), math.nan, dtype=torch.float64)
+        found = {
+            name: joint.finished(blank, baseline.sample(n, seed), generator)
+            for name, baseline in self.distinct.items()
+        }
+        if self.binned:
+            found["binned"] = schema.with_derived(self.binned.drawn(schema, blank, generator))
+        return found

@@ -1,4 +1,4 @@
-"""Every number of metrics.json."""
+"""Every number of a table's metrics.json."""
 
 import dataclasses
 import math
@@ -9,22 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ebm.data.splits import Rows, Splits
-from ebm.evaluation import metrics
-from ebm.evaluation.baselines import MOST_ROWS, Baseline, distinct
-from ebm.models.binary import BinaryDensity
+from ebm.data.splits import Rows, Splits, log_rest
+from ebm.evaluation import fidelity, metrics
+from ebm.evaluation.baselines import MOST_ROWS, Baselines
+from ebm.inference.latent import Latent
 from ebm.models.density import Density
-from ebm.models.tabular import TableModel
-from ebm.samplers import (
-    HMC,
-    MALA,
-    Gibbs,
-    Ladder,
-    Langevin,
-    effective_sample_size,
-    r_hat,
-    run_chains,
-)
+from ebm.samplers import HMC, MALA, Langevin, effective_sample_size, r_hat, run_chains
 from ebm.samplers.state import Kernel
 from ebm.tensors import generator_for
 from ebm.transforms.transform import Transform
@@ -40,69 +30,52 @@ LogProb = Callable[[Tensor], Tensor]
 @dataclass(frozen=True)
 class Comparison:
     metrics: dict[str, Any]
-    log_probs: dict[str, LogProb]  # over coordinates x, as are the samples
-    samples: dict[str, Tensor]
+    log_probs: dict[str, LogProb]  # over the coordinates x
+    samples: dict[str, Tensor]  # values of the variables
 
 
-def compare(
-    density: Density, splits: Splits, baselines: dict[str, Baseline], seed: int
-) -> Comparison:
-    latent, log_z, test = density.latent, density.log_z, _test_rows(splits)
-    y = Ladder().draw(latent.target, SAMPLES, generator_for(seed))
+def compare(model: Density, splits: Splits, baselines: Baselines, seed: int) -> Comparison:
+    latent, log_z, test, schema = model.latent, model.log_z, _test_rows(splits), splits.schema
     log_probs: dict[str, LogProb] = {"ebm": lambda x: latent.log_density(x) - log_z.value}
-    samples, shown = {"ebm": latent.transform.inverse(y)}, distinct(baselines)
-    for name, baseline in shown.items():
-        log_probs[name], samples[name] = baseline.log_prob, baseline.sample(SAMPLES, seed)
+    log_probs |= {name: baseline.log_prob for name, baseline in baselines.distinct.items()}
     if splits.truth:
         log_probs["truth"] = splits.truth.log_prob
-    found = _likelihoods(density, splits, test, log_probs)
-    found |= _scores(splits, test, log_probs) | _two_samples(splits, test, samples, seed)
+    samples = {"ebm": schema.expanded(model.sample_values(SAMPLES, seed))}
+    samples |= baselines.samples(model.joint, SAMPLES, generator_for(seed, "baselines"))
+    rest = log_rest(schema, model.discrete, test)
+    rows = {name: log_prob(test.x) + rest for name, log_prob in log_probs.items()}
+    rows = {
+        n: each - model.novelty(test.values)
+        for n, each in (rows | baselines.binned_rows(test)).items()
+    }
+    found = _likelihoods(model, rows) | _two_samples(splits, test, samples, seed)
+    if isinstance(latent, Latent):
+        found |= _scores(splits, test, log_probs)
     for by_model in found.values():
-        for name in baselines.keys() - shown.keys():
+        for name in baselines.on_axes.keys() - baselines.distinct.keys():
             if (plain := name.removesuffix("_transformed")) in by_model:
                 by_model[name] = by_model[plain]
-    found["samplers"] = _samplers(density, y[:CHAINS], seed)
-    return Comparison(found | _circumstances(density, splits, test, shown), log_probs, samples)
-
-
-def compare_bits(
-    model: BinaryDensity, splits: Splits, baselines: dict[str, Baseline], seed: int
-) -> Comparison:
-    log_probs: dict[str, LogProb] = {"ebm": lambda x: -model.level(x) - model.log_z.value}
-    drawn = Gibbs().draw_bits(model.level, model.mixture, SAMPLES, generator_for(seed))
-    samples, test = {"ebm": drawn.double()}, _test_rows(splits)
-    for name, baseline in baselines.items():
-        log_probs[name], samples[name] = baseline.log_prob, baseline.sample(SAMPLES, seed)
-    found = _likelihoods(model, splits, test, log_probs) | _two_samples(splits, test, samples, seed)
-    return Comparison(found | _circumstances(model, splits, test, baselines), log_probs, samples)
-
-
-def _circumstances(
-    model: Density | BinaryDensity, splits: Splits, test: Rows, baselines: dict[str, Baseline]
-) -> dict[str, Any]:
-    return {
-        "log_z": dataclasses.asdict(model.log_z),
+    if isinstance(latent, Latent):
+        found["samplers"] = _samplers(latent, schema.encode(samples["ebm"][:CHAINS]), seed)
+    found |= _pairs_and_gaps(model, splits, test, samples, seed) | {
+        "log_z": dataclasses.asdict(log_z),
         "rows": {"train": len(splits.train), "validation": len(splits.val), "test": len(test)},
-        "settings": {"ebm": model.setting}
-        | {name: each.setting for name, each in baselines.items()},
+        "settings": {"ebm": latent.setting} | baselines.settings,
     }
+    return Comparison(found, log_probs, samples)
 
 
 def _test_rows(splits: Splits) -> Rows:
     """The complete ones, if enough remain: a filled cell favours the mixture that filled it."""
-    complete = splits.schema.encode(splits.test.values).isfinite().all(1)
+    schema, values = splits.schema, splits.test.values
+    complete = (values.isfinite() & ~schema.unseen(values))[
+        :, schema.modelled + schema.discrete
+    ].all(1)
     return splits.test.take(complete) if complete.sum() >= FEWEST_COMPLETE_ROWS else splits.test
 
 
-def _likelihoods(
-    density: TableModel, splits: Splits, test: Rows, log_probs: dict[str, LogProb]
-) -> dict[str, Any]:
-    stretch, log_z = (
-        splits.schema.log_stretch(test.values) - density.novelty(test.values),
-        density.log_z,
-    )
-    rows = {name: log_prob(test.x) + stretch for name, log_prob in log_probs.items()}
-    if not log_z.converged:
+def _likelihoods(model: Density, rows: dict[str, Tensor]) -> dict[str, Any]:
+    if not model.log_z.converged:
         rows["ebm"] = rows["ebm"] * math.nan
     leads = {name: rows["ebm"] - each for name, each in rows.items() if name != "ebm"}
     found = {
@@ -110,7 +83,7 @@ def _likelihoods(
         "test_log_likelihood_stderr": {n: metrics.standard_error(each) for n, each in rows.items()},
         "ebm_lead": {name: float(lead.mean()) for name, lead in leads.items()},
         "ebm_lead_stderr": {
-            name: math.hypot(metrics.standard_error(lead), log_z.stderr)
+            name: math.hypot(metrics.standard_error(lead), model.log_z.stderr)
             for name, lead in leads.items()
         },
     }
@@ -143,29 +116,57 @@ def _two_samples(
 ) -> dict[str, Any]:
     if len(test) < 2:
         return {}
-    scaling = Transform.fit(rows := splits.train.x[:MOST_ROWS], "whiten")
-    train, real = scaling.forward(rows)[0], test.x[:SAMPLES]
-    held = scaling.forward(real)[0]
-    drawn = {name: scaling.forward(x)[0] for name, x in samples.items()}
-    # Trees split along axes, so they are shown the whitened rows beside the columns as given.
-    views = {name: torch.cat([samples[name], y], 1) for name, y in drawn.items()}
+    schema, real = splits.schema, test.values[:SAMPLES]
+    scaling = Transform.fit(splits.train.x[:MOST_ROWS], "whiten")
+
+    def whitened(values: Tensor) -> Tensor:
+        return scaling.forward(schema.encode(values))[0].nan_to_num()
+
+    def seen(values: Tensor) -> Tensor:
+        """Trees split along axes, so they are shown the whitened numbers beside the cells."""
+        return torch.cat([fidelity.written(schema, values), whitened(values)], 1)
+
+    train, held = whitened(splits.train.values[:MOST_ROWS]), whitened(real)
+    drawn = {name: whitened(values) for name, values in samples.items()}
     return {
         "mmd": {name: metrics.mmd(y, held) for name, y in drawn.items()},
         "classifier_accuracy": {
-            name: metrics.classifier_accuracy(view, torch.cat([real, held], 1), seed)
-            for name, view in views.items()
+            name: metrics.classifier_accuracy(seen(values), seen(real), seed)
+            for name, values in samples.items()
         },
         "nearest_training_row": {
             name: metrics.nearest_distance(y, train)
             for name, y in (drawn | {"test_rows": held}).items()
         },
+        "closeness": {"ebm": fidelity.closeness(schema, splits.train.values, real, samples["ebm"])},
     }
 
 
-def _samplers(density: Density, start: Tensor, seed: int) -> dict[str, dict[str, float]]:
-    found = {}
+def _pairs_and_gaps(
+    model: Density, splits: Splits, test: Rows, samples: dict[str, Tensor], seed: int
+) -> dict[str, Any]:
+    schema, train, found = splits.schema, splits.train.values, dict[str, Any]()
+    if len(fidelity.categorical(schema, train)) > 1:
+        rows = samples | {"test_rows": test.values}
+        pairs = {name: fidelity.unseen_pairs(schema, train, each) for name, each in rows.items()}
+        found["impossible_pairs"] = {name: share for name, (share, _) in pairs.items()}
+        found["commonest_impossible_pairs"] = dict(pairs["ebm"][1])
+    if model.discrete and model.discrete.gappy:
+        empty = model.discrete.gaps(schema, samples["ebm"], generator_for(seed)).double().mean(0)
+        found["gaps"] = {
+            schema.names[j]: {
+                "train": float(train[:, j].isnan().double().mean()),
+                "ebm": float(empty[j]),
+            }
+            for j in model.discrete.gappy
+        }
+    return found
+
+
+def _samplers(latent: Latent, x: Tensor, seed: int) -> dict[str, dict[str, float]]:
+    found, start = {}, latent.transform.forward(x)[0].float()
     for name, kernel in KERNELS.items():
-        chains = run_chains(density.latent.energy, start, kernel, WARM_UP, DRAWS, seed)
+        chains = run_chains(latent.energy, start, kernel, WARM_UP, DRAWS, seed)
         found[name] = {
             "acceptance": chains.acceptance,
             "draws": CHAINS * DRAWS,

@@ -5,11 +5,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from ebm.data.splits import Splits
+from ebm.evaluation import fidelity
 from ebm.evaluation.metrics import score_and_laplacian
 from ebm.evaluation.summary import LABELS
 from ebm.transforms.columns import Column
@@ -19,13 +22,14 @@ COLOURS = {
     "gmm": "#0072b2",
     "kde": "#009e73",
     "histogram": "#cc79a7",
+    "binned": "#e69f00",
     "bernoulli_mixture": "#0072b2",
     "independent": "#009e73",
     "truth": "k",
 }
 DATA_COLOUR = "#8a8f98"
 PIXELS, ARROWS, POINTS, MOST_MARGINALS, MOST_PAIRS = 120, 23, 2000, 24, 4
-BINS, MOST_PAIRED_BITS = 36, 100
+BINS, MOST_PAIRED_BITS, MOST_CATEGORIES = 36, 100, 12
 
 LogProb = Callable[[Tensor], Tensor]
 
@@ -50,7 +54,7 @@ def _text(name: object) -> str:
 
 
 def _span(cells: Tensor, margin: float = 0.12) -> tuple[float, float]:
-    low, high = cells[:100_000].quantile(cells.new_tensor([0.002, 0.998])).tolist()
+    low, high = cells[:100_000].nanquantile(cells.new_tensor([0.002, 0.998])).tolist()
     pad = margin * (high - low) or 0.5
     return low - pad, high + pad
 
@@ -69,7 +73,8 @@ def _label(panel: Any, columns: Sequence[Column], cells: Tensor, title: str = ""
 def has_plain_axes(splits: Splits) -> bool:
     """Whether the density can be drawn: one or two columns whose coordinates are their values."""
     axes = splits.schema.axes
-    return len(axes) <= 2 and not any(column.categories or column.atoms for column in axes)
+    plain = not any(column.categories or column.atoms or column.part for column in axes)
+    return plain and len(axes) <= 2 and not splits.schema.discrete
 
 
 def densities(splits: Splits, log_probs: Mapping[str, LogProb]) -> Figure:
@@ -114,63 +119,127 @@ def score_field(splits: Splits, log_prob: LogProb) -> Figure:
     return figure
 
 
-def _values(splits: Splits, x: Tensor) -> Tensor:
-    return splits.schema.decode(x)[:, splits.schema.modelled]
+def _varying(splits: Splits) -> list[int]:
+    return [j for j, c in enumerate(splits.schema.columns) if c.kind != "derived" or c.is_split]
+
+
+def _clock(panel: Any, kind: str | None, axis: str = "x") -> None:
+    """Label seconds as dates, or as hours."""
+
+    def tick(seconds: float, _: int) -> str:
+        if kind in ("date", "datetime"):
+            return str(np.datetime64(int(seconds), "s").astype("datetime64[D]"))
+        return f"{seconds / 3600:.3g} h"
+
+    if kind:
+        getattr(panel, f"{axis}axis").set_major_formatter(tick)
+        panel.locator_params(axis, nbins=2)
 
 
 def _bins(column: Column, cells: Tensor) -> tuple[int, tuple[float, float]]:
     """On a grid, every bin holds the same number of grid points, or the bars would comb."""
-    low, high = (column.low, column.high) if column.categories else _span(cells, 0.03)
+    low, high = _span(cells, 0.03)
     if not column.step:
         return BINS, (low, high)
     low, high = column.snap(cells.new_tensor([low, high])).tolist()
     points = round((high - low) / column.step) + 1
-    each, start = 1 if column.categories else math.ceil(points / BINS), low - column.step / 2
+    each, start = math.ceil(points / BINS), low - column.step / 2
     bins = math.ceil(points / each)
     return bins, (start, start + bins * each * column.step)
 
 
 def marginals(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
-    columns, real = splits.schema.axes[:MOST_MARGINALS], _values(splits, splits.train.x)
-    drawn = {name: _values(splits, x) for name, x in samples.items()}
-    figure, panels = _panels(len(columns), 4, 3.1 if len(columns) > 1 else 7, 2.5)
-    for j, (panel, column) in enumerate(zip(panels, columns, strict=True)):
-        count = len(column.categories)
-        bins, span = _bins(column, real[:, j])
-        shape = {"bins": bins, "range": span, "density": True}
-        panel.hist(real[:, j], color=DATA_COLOUR, alpha=0.45, label="Training rows", **shape)
-        for name, values in drawn.items():
-            panel.hist(values[:, j], histtype="step", linewidth=1.4, **shape, **_style(name))
-        panel.set(xlabel=_text(column.name), yticks=[])
-        if 0 < count <= 12:
-            panel.set_xticks(range(count), [_text(level)[:12] for level in column.categories])
-            panel.tick_params("x", labelrotation=30 * (count > 3), labelsize=8)
-        elif not count:
+    schema, shown = splits.schema, _varying(splits)[:MOST_MARGINALS]
+    figure, panels = _panels(len(shown), 4, 3.1 if len(shown) > 1 else 7, 2.5)
+    for panel, j in zip(panels, shown, strict=True):
+        column, real = schema.columns[j], splits.train.values[:, j]
+        real, drawn = real[real.isfinite()], {name: rows[:, j] for name, rows in samples.items()}
+        if column.categories:  # commonest first, and the rare ones together
+            places = real.long().bincount(minlength=len(column.categories)).argsort(descending=True)
+            ranks = places.argsort().clamp(max=MOST_CATEGORIES)
+            real, drawn = ranks[real.long()], {n: ranks[cells.long()] for n, cells in drawn.items()}
+            names = [_text(column.categories[k])[:12] for k in places[:MOST_CATEGORIES].tolist()]
+            names += ["others"] if len(places) > MOST_CATEGORIES else []
+            bins, span = len(names), (-0.5, len(names) - 0.5)
+            panel.set_xticks(range(bins), names, rotation=90 if bins > 3 else 0, fontsize=8)
+        else:
+            bins, span = _bins(column, real)
             panel.locator_params("x", nbins=4, integer=column.kind == "integer")
+            _clock(panel, schema.temporal(j))
+        shape = {"bins": bins, "range": span, "density": True}
+        panel.hist(real.numpy(), color=DATA_COLOUR, alpha=0.45, label="Training rows", **shape)
+        for name, cells in drawn.items():
+            panel.hist(cells.numpy(), histtype="step", linewidth=1.4, **shape, **_style(name))
+        panel.set(xlabel=_text(column.name), yticks=[])
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     return figure
 
 
+def _most_related(related: Mapping[tuple[int, int], float], count: int) -> list[tuple[int, int]]:
+    pairs: list[tuple[int, int]] = []
+    for pair in sorted(related, key=lambda pair: -related[pair]):
+        if len(pairs) < count and not any(set(pair) & set(other) for other in pairs):
+            pairs.append(pair)
+    return pairs
+
+
 def scatter(splits: Splits, samples: Mapping[str, Tensor]) -> Figure | None:
     """Rows and samples side by side, for the pairs of numeric columns that are most related."""
-    columns, real = splits.schema.axes, _values(splits, splits.train.x[:POINTS])
-    numeric = [j for j, column in enumerate(columns) if not column.categories]
-    related = real.argsort(0).argsort(0).T.double().corrcoef().abs()
-    pairs: list[tuple[int, int]] = []
-    for pair in sorted(itertools.combinations(numeric, 2), key=lambda pair: -related[pair]):
-        if len(pairs) < MOST_PAIRS and not any(set(pair) & set(other) for other in pairs):
-            pairs.append(pair)
+    schema, real = splits.schema, splits.train.values[:POINTS]
+    codes = fidelity.categorical(schema, real)
+    numeric = [j for j in _varying(splits) if not schema.columns[j].categories and j not in codes]
+    related = torch.atleast_2d(real.argsort(0).argsort(0).T.double().corrcoef()).abs().tolist()
+    pairs = _most_related(
+        {(i, j): related[i][j] for i, j in itertools.combinations(numeric, 2)}, MOST_PAIRS
+    )
     if not pairs:
         return None
     clouds = {"Training rows": (real, DATA_COLOUR)}
-    for name, x in samples.items():
-        clouds[LABELS[name]] = (_values(splits, x[: max(len(real), 500)]), _style(name)["color"])
+    for name, rows in samples.items():
+        clouds[LABELS[name]] = (rows[: max(len(real), 500)], _style(name)["color"])
     figure, panels = _panels(len(pairs) * len(clouds), len(clouds), 3.1, 3)
     for panel, ((i, j), title) in zip(panels, itertools.product(pairs, clouds), strict=True):
         rows, colour = clouds[title]
         panel.scatter(rows[:, i], rows[:, j], s=4, color=colour, alpha=0.6, linewidths=0)
-        _label(panel, [columns[i], columns[j]], real[:, [i, j]], title)
+        _label(panel, [schema.columns[i], schema.columns[j]], real[:, [i, j]], title)
         panel.locator_params(nbins=4)
+        _clock(panel, schema.temporal(i))
+        _clock(panel, schema.temporal(j), "y")
+    return figure
+
+
+def category_pairs(splits: Splits, samples: Tensor) -> Figure | None:
+    """How often the commonest values of two columns meet, for the pairs that are most related."""
+    schema, real, common = splits.schema, splits.train.values[: 10 * POINTS], {}
+    for j in fidelity.categorical(schema, real):
+        values, counts = real[:, j][real[:, j].isfinite()].unique(return_counts=True)
+        common[j] = values[counts.argsort(descending=True)[:MOST_CATEGORIES]]
+
+    def shares(rows: Tensor, i: int, j: int) -> Tensor:
+        first, second = ((rows[:, k, None] == common[k]).double() for k in (i, j))
+        return first.T @ second / len(rows)
+
+    def information(table: Tensor) -> float:
+        table = table / table.sum()
+        return float(table.xlogy(table / table.sum(0) / table.sum(1, keepdim=True)).nansum())
+
+    related = {pair: information(shares(real, *pair)) for pair in itertools.combinations(common, 2)}
+    if not (pairs := _most_related(related, 3)):
+        return None
+    figure, panels = _panels(2 * len(pairs), 2, 5.6, 4.2)
+    sets = {"Training rows": real, "EBM": samples}
+    for panel, ((i, j), title) in zip(panels, itertools.product(pairs, sets), strict=True):
+        table = shares(sets[title], i, j).numpy()
+        scale = LogNorm(1 / POINTS / 2, float(shares(real, i, j).max()))
+        image = panel.imshow(np.where(table > 0, table, np.nan), "Blues", scale, aspect="auto")
+        down, across = (
+            [_text(fidelity.label(schema, k, v))[:18] for v in common[k].tolist()] for k in (i, j)
+        )
+        panel.set_yticks(range(len(down)), down, fontsize=8)
+        panel.set_xticks(range(len(across)), across, rotation=40, ha="right", fontsize=8)
+        panel.set(title=title, xlabel=_text(schema.names[j]), ylabel=_text(schema.names[i]))
+        if title == "EBM":
+            figure.colorbar(image, label="share of rows")
     return figure
 
 
@@ -185,7 +254,7 @@ def frequencies(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
     figure, panels = _panels(2, 2, 4.4, 4.2)
     titles, real = ("Mean of each column", "Covariance of each pair"), moments(splits.train.x)
     for name, x in reversed(list(samples.items())):
-        for panel, seen, drawn in zip(panels, real, moments(x), strict=True):
+        for panel, seen, drawn in zip(panels, real, moments(splits.schema.encode(x)), strict=True):
             panel.scatter(seen, drawn, s=9, linewidths=0, **_style(name))
     for panel, title in zip(panels, titles, strict=True):
         panel.axline((0, 0), slope=1, color=DATA_COLOUR, linewidth=0.8, zorder=0)

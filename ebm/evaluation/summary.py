@@ -10,6 +10,7 @@ LABELS = {
     "histogram": "Histogram",
     "gmm_transformed": "GMM on warped columns",
     "kde_transformed": "KDE on warped columns",
+    "binned": "Network on binned columns",
     "bernoulli_mixture": "Bernoulli mixture",
     "independent": "Independent bits",
     "training": "Training images",
@@ -49,6 +50,30 @@ def verdict(metrics: dict[str, Any]) -> tuple[str, str]:
     )
 
 
+def at_a_glance(metrics: dict[str, Any]) -> list[str]:
+    """A few sentences for a reader who knows neither likelihoods nor Markov chains."""
+    lines = [
+        f"The model learnt from {metrics['rows']['train']:,} rows, and is judged here on "
+        f"{metrics['rows']['test']:,} others. The line above compares how probable it and the "
+        "usual methods find those rows: a lead of 0.1 nats makes a row about 10% more probable."
+    ]
+    if "classifier_accuracy" in metrics:
+        lines.append(
+            f"Shown a real row or a sample, a classifier says which it is "
+            f"{metrics['classifier_accuracy']['ebm']:.0%} of the time. Guessing gives 50%."
+        )
+        lines.append(
+            f"{metrics['closeness']['ebm']:.0%} of samples lie nearer to a training row than to an "
+            "unseen one. About 50% means that they are new rows, and much more that they are copies."
+        )
+    if pairs := metrics.get("impossible_pairs"):
+        lines.append(
+            f"{pairs['ebm']:.1%} of samples pair two common categories that never meet in "
+            f"training, as do {pairs['test_rows']:.1%} of the unseen rows."
+        )
+    return lines
+
+
 def log_z_line(metrics: dict[str, Any]) -> str:
     log_z = metrics["log_z"]
     found = log_z["diagnostics"].items()
@@ -82,6 +107,7 @@ def quality_table(metrics: dict[str, Any]) -> Table:
         "score_matching_loss": ("Score-matching loss", ".4g"),
         "mmd": ("MMD²", ".4f"),
         "classifier_accuracy": ("Classifier accuracy", ".1%"),
+        "impossible_pairs": ("Impossible pairs", ".1%"),
         "nearest_training_row": ("Nearest training row", ".3g"),
     }
     return measures_table(metrics, columns, [*_models(metrics), "test_rows"])

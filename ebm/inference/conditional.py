@@ -1,4 +1,4 @@
-"""Sampling with some cells held fixed."""
+"""Coordinates for a row in which some cells are held fixed."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,7 @@ from torch import Tensor
 
 from ebm.derivatives import EnergyFunction
 from ebm.distributions.mixture import Mixture
-from ebm.distributions.proposal import HeavyTailed
-from ebm.inference.latent import Latent
 from ebm.operations import affine
-from ebm.samplers.strategies import Sampler, Target
 from ebm.transforms.transform import Transform
 
 
@@ -24,16 +21,16 @@ class Conditional(NamedTuple):
     mixture: Mixture  # over z
 
     @classmethod
-    def of(cls, latent: Latent, x: Tensor) -> "Conditional":
-        """For one row of coordinates `x` (1, d), whose NaNs are free."""
-        free, mixture, w = x[0].isnan(), latent.column_mixture, latent.transform.columnwise(x)[0]
+    def of(cls, transform: Transform, mixture: Mixture, x: Tensor) -> "Conditional":
+        """For a mixture over columns, and one row `x` (1, d), whose NaNs are free."""
+        free, w = x[0].isnan(), transform.columnwise(x)[0]
         marginal, slopes, covariances = mixture.split(~free)
         means = mixture.means[:, free] + ((w[:, ~free] - marginal.means[:, None]) @ slopes)[:, 0]
         mixture = Mixture(marginal.log_joint(w[:, ~free])[0].softmax(0), means, covariances)
         mean, covariance = mixture.moments()
         w[0, free], root = mean, torch.linalg.cholesky(covariance).T
         whitened = mixture.mapped(root.inverse(), -mean @ root.inverse())
-        return cls(latent.transform, free, w, root, whitened)
+        return cls(transform, free, w, root, whitened)
 
     def restricted(self, energy: EnergyFunction) -> EnergyFunction:
         """An energy over the network's coordinates, as one over z."""
@@ -45,14 +42,3 @@ class Conditional(NamedTuple):
     def rows(self, z: Tensor) -> Tensor:
         basis = self.root @ torch.eye(len(self.free)).to(self.root)[self.free]
         return self.transform.columnwise_inverse(self.centre + z.double() @ basis)
-
-
-def sample_given(
-    latent: Latent, x: Tensor, n: int, sampler: Sampler, generator: torch.Generator
-) -> Tensor:
-    """n completions of one row of coordinates `x` (1, d), whose NaNs are free."""
-    if not x.isnan().any():
-        return x.expand(n, -1)
-    conditional = Conditional.of(latent, x)
-    target = Target(conditional.restricted(latent.energy), HeavyTailed(conditional.mixture))
-    return conditional.rows(sampler.draw(target, n, generator))

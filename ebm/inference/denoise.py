@@ -5,13 +5,16 @@ apply. Instead each cell's likelihood is approximated by a Gaussian "site" in it
 w. The mixture times the sites is a mixture in closed form, and importance weights correct both.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ebm.distributions.mixture import Mixture
 from ebm.errors import EBMError
+from ebm.inference.completion import Joint
 from ebm.inference.gaps import Noise, coloured
 from ebm.inference.latent import Latent
 from ebm.tensors import in_chunks
@@ -34,34 +37,48 @@ def noise_scales(schema: Schema, sigma: Any) -> Tensor:
             scales[chosen] = scales.new_tensor([float(value) for _, value in sigma.items()])
     except (RuntimeError, TypeError, ValueError) as error:
         raise EBMError(f"sigma must be a number, or one for each of {schema.names}.") from error
-    scales[[bool(column.categories) for column in schema.columns]] = 0
+    scales[[bool(c.categories or schema.temporal(j)) for j, c in enumerate(schema.columns)]] = 0
     if not (scales.isfinite().all() and scales.min() >= 0 and scales.max() > 0):
         raise EBMError(f"sigma must be positive for a numeric column, not {sigma!r}.")
     return scales
 
 
-def denoise(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> Tensor:
+def denoise(joint: Joint, values: Tensor, sigma: Tensor) -> Tensor:
     """Gaps, and columns whose `sigma` is zero, stay as given."""
     if not len(values):
         return values
-    mixture, noisy = latent.mixture, (sigma > 0) & ~values.isnan()
-    rows = CHUNK_VALUES // (mixture.dim * max(8 * DRAWS, mixture.means.numel()))
-    means = in_chunks(lambda part: _posterior_mean(latent, schema, part, sigma), values, rows)
-    return torch.where(noisy, means, values)
+    schema, mixture, noisy = joint.schema, joint.latent.mixture, (sigma > 0) & ~values.isnan()
+    # A part that was taken from a noisy column says nothing reliable.
+    parts = schema.expanded(values.masked_fill(sigma > 0, math.nan))[:, len(sigma) :]
+    variables, sigma = torch.cat([values, parts], 1), torch.cat([sigma, parts[0].nan_to_num() * 0])
+    assert isinstance(mixture, Mixture)
+    rows = CHUNK_VALUES // (len(sigma) * max(8 * DRAWS, mixture.means.numel()))
+    means = in_chunks(lambda part: _posterior_mean(joint, part, sigma), variables, rows)
+    return torch.where(noisy, means[:, : values.shape[1]], values)
 
 
-def _posterior_mean(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> Tensor:
+def _posterior_mean(joint: Joint, values: Tensor, sigma: Tensor) -> Tensor:
+    schema, latent, noise = joint.schema, joint.latent, joint.noise(1, DRAWS, None)
+    assert isinstance(latent, Latent)
     centres, precisions = _sites(latent, schema, values, sigma)
-    w = _draw(latent, centres, precisions)
-    flat = w.flatten(0, 1)
+    w = _draw(latent, centres, precisions, noise)
+    flat, seen = w.flatten(0, 1), values.repeat_interleave(DRAWS, 0)
     clean = schema.decode(latent.transform.columnwise_inverse(flat), valid=False)
-    clean = clean.unflatten(0, w.shape[:2])
-    misfit = ((clean - values[:, None]) / sigma)[..., schema.modelled].square()
+    misfit = ((clean - seen) / sigma)[:, schema.modelled].square().view_as(w)
     site = precisions[:, None] * (w - centres[:, None]) ** 2
     noisy = (sigma > 0)[schema.modelled] & (precisions > 0)
-    log_weights = torch.where(noisy[:, None], site - misfit, 0.0).sum(2) / 2
-    log_ratio = latent.energy(flat @ latent.transform.matrix) + latent.column_mixture.log_prob(flat)
-    return ((log_weights - log_ratio.view_as(log_weights)).softmax(1)[..., None] * clean).sum(1)
+    log_weights = torch.where(noisy[:, None], site - misfit, 0.0).sum(2).flatten() / 2
+    log_weights -= latent.energy(flat @ latent.transform.matrix) + latent.column_mixture.log_prob(
+        flat
+    )
+    if joint.discrete and schema.discrete:
+        clean[:, schema.discrete] = seen[:, schema.discrete]
+        clean = torch.where((sigma == 0) & seen.isfinite(), seen, clean)
+        uniform = noise.discrete.expand(len(values), -1, -1).flatten(0, 1)
+        clean, more = joint.discrete.completed(schema, clean, uniform, sigma)
+        clean, log_weights = schema.with_derived(clean), log_weights + more
+    weights = log_weights.view(-1, DRAWS, 1).softmax(1)
+    return (weights * clean.view(len(values), DRAWS, -1)).sum(1)
 
 
 def _sites(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,7 +98,7 @@ def _sites(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> tup
     return centre.nan_to_num(), LOOSENING * precision.nan_to_num()  # a gap constrains nothing
 
 
-def _draw(latent: Latent, centres: Tensor, precisions: Tensor) -> Tensor:
+def _draw(latent: Latent, centres: Tensor, precisions: Tensor, noise: Noise) -> Tensor:
     """From the mixture times the sites: (rows, DRAWS, d)."""
     mixture = latent.column_mixture
     prior = mixture.inverse_factors.mT @ mixture.inverse_factors
@@ -92,7 +109,6 @@ def _draw(latent: Latent, centres: Tensor, precisions: Tensor) -> Tensor:
     shifts = roots.mT @ (roots @ pulls)
     log_mass = mixture.log_scales + roots.diagonal(dim1=2, dim2=3).log().sum(2)
     log_mass = log_mass - (pulls * (offsets - shifts)).sum((2, 3)) / 2
-    noise = Noise.shared(DRAWS, mixture.dim)
     component = noise.components(log_mass)
     row = torch.arange(len(centres))[:, None]
     spread = coloured(noise.normal, roots, component)

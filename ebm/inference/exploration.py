@@ -27,6 +27,7 @@ Path = Callable[[float], EnergyFunction]
 
 class Exploration(NamedTuple):
     target: Target  # over whitened coordinates, with the energy's own normaliser
+    mixture: Mixture  # which its proposal is made from
     rows: Callable[[Tensor], Tensor]  # from those to the data's units
 
 
@@ -61,7 +62,7 @@ def explore(
     mixture = GMM(size, ridge=1e-5, restarts=1, tol=3e-3).fit(u).mixture_
     mixture = mixture.joined(_gaussians(torch.ones(1), dim), 0.1)
     return Exploration(
-        Target(whitened, HeavyTailed(mixture)), lambda u: rows(mean + u.double() @ root)
+        Target(whitened, HeavyTailed(mixture)), mixture, lambda u: rows(mean + u.double() @ root)
     )
 
 

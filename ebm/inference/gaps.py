@@ -1,7 +1,6 @@
-"""Rows with empty cells: their marginal density, and draws of what is missing."""
+"""Draws of empty cells from a Gaussian mixture's conditionals."""
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ebm.distributions.mixture import Mixture
-from ebm.inference.latent import Latent
 from ebm.tensors import normal_like, uniform_like
 
 CHUNK_VALUES = 2**20
@@ -20,19 +18,26 @@ class Noise(NamedTuple):
 
     uniform: Tensor  # (rows, draws), to pick components
     normal: Tensor  # (rows, draws, d)
+    discrete: Tensor  # (rows, draws, m), uniform, for the discrete variables
 
     @classmethod
-    def shared(cls, draws: int, d: int) -> "Noise":
+    def shared(cls, draws: int, d: int, m: int = 0) -> "Noise":
         """A fixed low-discrepancy set, so that a row's result depends on that row alone."""
-        points = sobol(draws, d + 1)[None]
-        return cls(points[..., 0], torch.special.ndtri(points[..., 1:]))
+        return cls._of(sobol(draws, d + 1 + m)[None], d)
 
     @classmethod
-    def independent(cls, like: Tensor, generator: torch.Generator) -> "Noise":
-        return cls(uniform_like(like[:, :1], generator), normal_like(like, generator)[:, None])
+    def fresh(cls, rows: int, draws: int, d: int, m: int, generator: torch.Generator) -> "Noise":
+        points = torch.rand(rows, draws, d + 1 + m, generator=generator, dtype=torch.float64)
+        return cls._of(points.clamp(1e-9, 1 - 1e-9), d)
+
+    @classmethod
+    def _of(cls, points: Tensor, d: int) -> "Noise":
+        return cls(
+            points[..., 0], torch.special.ndtri(points[..., 1 : d + 1]), points[..., d + 1 :]
+        )
 
     def take(self, rows: Tensor) -> "Noise":
-        return self if len(self.uniform) == 1 else Noise(self.uniform[rows], self.normal[rows])
+        return self if len(self.uniform) == 1 else Noise(*(each[rows] for each in self))
 
     def components(self, log_mass: Tensor) -> Tensor:
         """A component for each draw, from unnormalised log probabilities (rows, components)."""
@@ -92,41 +97,7 @@ def completions(
 
 def fill_once(mixture: Mixture, w: Tensor, generator: torch.Generator) -> Tensor:
     filled = w.clone()
-    for rows, draws, _ in completions(mixture, w, Noise.independent(w, generator)):
+    uniform, normal = uniform_like(w[:, :1], generator), normal_like(w, generator)[:, None]
+    for rows, draws, _ in completions(mixture, w, Noise(uniform, normal, normal[..., :0])):
         filled[rows] = draws[:, 0]
     return filled
-
-
-def weighted_completions(
-    latent: Latent, w: Tensor, draws: int
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Completions with log importance weights, whose mean is exp(−E) integrated over the gaps."""
-    mixture, matrix = latent.column_mixture, latent.transform.matrix
-    log_det = matrix.slogdet().logabsdet
-    for rows, filled, log_seen in completions(mixture, w, Noise.shared(draws, w.shape[1])):
-        flat = filled.flatten(0, 1)
-        log_ratio = log_det - latent.energy(flat @ matrix) - mixture.log_prob(flat)
-        yield rows, filled, log_ratio.view(len(rows), draws) + log_seen[:, None]
-
-
-def marginal_log_density(latent: Latent, x: Tensor, draws: int) -> Tensor:
-    """log p(observed cells) + log Z."""
-    complete = ~x.isnan().any(1)
-    result = x.new_empty(len(x))
-    result[complete] = latent.log_density(x[complete])
-    if not complete.all():
-        w, log_slope = latent.transform.columnwise(x)
-        log_slope = log_slope.masked_fill(x.isnan(), 0).sum(1)
-        for rows, _, log_weights in weighted_completions(latent, w, draws):
-            result[rows] = log_weights.logsumexp(1) - math.log(draws) + log_slope[rows]
-    return result
-
-
-def fill_centrally(latent: Latent, x: Tensor) -> Tensor:
-    """`x` with each gap at the mixture's conditional mean."""
-    if not x.isnan().any():
-        return x
-    w = latent.transform.columnwise(x)[0]
-    for rows, draws, _ in completions(latent.column_mixture, w, Noise.shared(32, w.shape[1])):
-        w[rows] = draws.mean(1)
-    return torch.where(x.isnan(), latent.transform.columnwise_inverse(w), x)

@@ -5,12 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ebm.inference.gaps import weighted_completions
-from ebm.inference.latent import Latent
+from ebm.inference.completion import Joint
 from ebm.transforms.schema import Schema
-
-DRAWS = 128
-CHUNK_ROWS, CHUNK_VALUES = 4096, 2**23
 
 
 class Imputed(NamedTuple):
@@ -19,55 +15,36 @@ class Imputed(NamedTuple):
     upper: Tensor
 
 
-def impute(latent: Latent, schema: Schema, values: Tensor, coverage: float) -> Imputed:
+def impute(joint: Joint, values: Tensor, coverage: float) -> Imputed:
     """Means, or likeliest categories, and central intervals. Observed cells come back untouched."""
-    size = max(1, min(CHUNK_ROWS, CHUNK_VALUES // (DRAWS * values.shape[1])))
-    parts = [_chunk(latent, schema, rows, coverage) for rows in values.split(size)]
-    return Imputed(*(torch.cat(each) for each in zip(*parts, strict=True)))
-
-
-def _chunk(latent: Latent, schema: Schema, values: Tensor, coverage: float) -> Imputed:
-    x = schema.encode(values)
+    schema = joint.schema
     estimates = schema.with_derived(values).repeat(3, 1, 1)
-    found = list(weighted_completions(latent, latent.transform.columnwise(x)[0], DRAWS))
-    if found:
-        rows, filled, log_weights = (torch.cat(each) for each in zip(*found, strict=True))
-        draws = latent.transform.columnwise_inverse(filled.flatten(0, 1))
-        draws = schema.decode(draws).unflatten(0, (len(rows), DRAWS))
-        weights = log_weights.softmax(1)
-        draws = _honouring_formulas(schema, draws, weights, values[rows])
-        estimates[:, rows] = summarise(schema, draws, weights, coverage)
-    return Imputed(*torch.where(values.isnan(), estimates, values))
+    gappy = values[:, schema.modelled + schema.discrete].isnan().any(1).nonzero()[:, 0]
+    for rows, draws, log_weights in joint.completions(values[gappy]):
+        rows = gappy[rows]
+        draws, log_weights = joint.honouring_totals(draws, log_weights, values[rows])
+        found = _summaries(schema, draws, log_weights.softmax(1), values[rows], coverage)
+        estimates[:, rows] = found
+    return Imputed(*torch.where(values.isnan(), estimates, values)[..., : len(schema.columns)])
 
 
-def _honouring_formulas(schema: Schema, draws: Tensor, weights: Tensor, values: Tensor) -> Tensor:
-    """Condition the draws on each observed total, by regressing its error out of them."""
-    weights, numeric = weights[..., None], torch.tensor([not c.categories for c in schema.columns])
+def _summaries(
+    schema: Schema, draws: Tensor, weights: Tensor, values: Tensor, coverage: float
+) -> Tensor:
+    summary = values.repeat(3, 1, 1)
     for j, column in enumerate(schema.columns):
-        if column.formula:
-            centred = draws - (weights * draws).sum(1, keepdim=True)
-            moments = (weights * centred * centred[..., j, None]).sum(1, keepdim=True)
-            slopes = moments / moments[..., j, None]
-            uncertain = moments[..., j, None] > column.tolerance**2
-            shift = slopes * (draws[..., j] - values[:, None, j])[..., None]
-            draws = torch.where(uncertain & numeric, draws - shift.nan_to_num(), draws)
-    return draws
-
-
-def summarise(schema: Schema, draws: Tensor, weights: Tensor, coverage: float) -> Tensor:
-    tails = draws.new_tensor([(1 - coverage) / 2, (1 + coverage) / 2]).repeat(len(draws), 1)
-    summaries = []
-    for column, cells in zip(schema.columns, draws.unbind(2), strict=True):
+        if not len(rows := values[:, j].isnan().nonzero()[:, 0]):
+            continue
+        cells, shares = draws[rows, :, j], weights[rows]
         if column.categories:
-            votes = weights.new_zeros(len(cells), len(column.categories))
-            centre = votes.scatter_add_(1, cells.long(), weights).argmax(1).double()
+            votes = shares.new_zeros(len(cells), len(column.categories))
+            centre = votes.scatter_add_(1, cells.long(), shares).argmax(1).double()
         else:
-            centre = (cells * weights).sum(1)
-            centre = centre if column.kind == "derived" else column.snap(centre)
+            centre = (cells * shares).sum(1)
+        tails = draws.new_tensor([(1 - coverage) / 2, (1 + coverage) / 2]).repeat(len(rows), 1)
         ordered, order = cells.sort(1)
-        ends = torch.searchsorted(weights.gather(1, order).cumsum(1), tails).clamp(max=DRAWS - 1)
-        lower, upper = ordered.gather(1, ends).T
-        summaries.append(torch.stack([centre, lower.minimum(centre), upper.maximum(centre)]))
-    summary = torch.stack(summaries, 2)
-    summary[0] = schema.with_derived(summary[0])
-    return summary
+        ends = torch.searchsorted(shares.gather(1, order).cumsum(1), tails)
+        lower, upper = ordered.gather(1, ends.clamp(max=cells.shape[1] - 1)).T
+        summary[:, rows, j] = torch.stack([centre, lower, upper])
+    summary[0] = schema.snapped(summary[0])
+    return torch.stack([summary[0], summary[1].minimum(summary[0]), summary[2].maximum(summary[0])])

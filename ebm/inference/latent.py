@@ -1,24 +1,62 @@
-"""The model in the network's coordinates: what every kind of inference starts from."""
+"""The energy's share of a table's model: a density over the coordinates x of its axes."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ebm.distributions.bernoulli import BitMixture
 from ebm.distributions.mixture import Mixture
 from ebm.distributions.proposal import HeavyTailed
+from ebm.errors import EBMError
+from ebm.inference import gaps
+from ebm.inference.conditional import Conditional
+from ebm.inference.gaps import Noise
+from ebm.nets.anchored import Anchored
 from ebm.nets.network_energy import NetworkEnergy
-from ebm.samplers.strategies import Target
+from ebm.normalizer import LogZ, binary_log_z, explored_log_z
+from ebm.operations import affine
+from ebm.samplers import Gibbs, Ladder
+from ebm.samplers.strategies import Sampler, Target
 from ebm.transforms.transform import Transform
+
+CHUNK_VALUES = 2**22
+
+
+class _Axes:
+    gap_draws = 64
+
+    def log_density(self, x: Tensor) -> Tensor:
+        """log p(x) + log Z, for complete coordinates."""
+        raise NotImplementedError
+
+    def completions(self, x: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+        """Draws (rows, draws, d) of the NaNs, with log weights of mean Z · p(the other cells)."""
+        raise NotImplementedError
+
+    def marginal_log_density(self, x: Tensor) -> Tensor:
+        """log p(observed cells) + log Z."""
+        gappy, result = x.isnan().any(1), x.new_empty(len(x))
+        result[~gappy] = self.log_density(x[~gappy])
+        if gappy.any():
+            noise = Noise.shared(self.gap_draws, x.shape[1])
+            parts = x[gappy].split(max(1, CHUNK_VALUES // (self.gap_draws * x.shape[1])))
+            totals = [self.completions(part, noise)[1].logsumexp(1) for part in parts]
+            result[gappy] = torch.cat(totals) - math.log(self.gap_draws)
+        return result
 
 
 @dataclass(frozen=True)
-class Latent:
+class Latent(_Axes):
+    """p(x) = exp(−E(y)) · |det ∂y/∂x| / Z, with y = transform(x)."""
+
     transform: Transform
     energy: NetworkEnergy
     mixture: Mixture  # close to the density, over y
     top_sigma: float | None  # the top of the noise ladder, if there was one
+    kind = "real"
 
     @cached_property
     def target(self) -> Target:
@@ -33,7 +71,101 @@ class Latent:
     def precise(self) -> "Latent":
         return replace(self, energy=self.energy.precise())
 
+    @property
+    def setting(self) -> str:
+        if self.transform.support:
+            return "scaled columns"
+        start = ", started from a GMM" if isinstance(self.energy.net, Anchored) else ""
+        return f"sigma {self.energy.sigma:.2g}, transform {self.transform.kind}{start}"
+
+    def estimate_log_z(self, seed: int) -> LogZ:
+        return explored_log_z(self.target, self.mixture, seed)
+
     def log_density(self, x: Tensor) -> Tensor:
-        """log p(x) + log Z, for complete coordinates."""
         y, log_det = self.transform.forward(x)
         return log_det - self.energy(y)
+
+    def completions(self, x: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+        mixture, transform, count = self.column_mixture, self.transform, noise.uniform.shape[1]
+        w, log_slopes = transform.columnwise(x)
+        log_dets = (
+            log_slopes.masked_fill(x.isnan(), 0).sum(1) + transform.matrix.slogdet().logabsdet
+        )
+        draws, log_weights = w[:, None].repeat(1, count, 1), x.new_zeros(len(x), count)
+        for rows, filled, log_seen in gaps.completions(mixture, w, noise):
+            flat = filled.flatten(0, 1)
+            log_ratio = -self.energy(flat @ transform.matrix) - mixture.log_prob(flat)
+            log_weights[rows] = log_ratio.view(-1, count) + (log_seen + log_dets[rows])[:, None]
+            draws[rows] = filled
+        gappy, result = x.isnan().any(1), x[:, None].repeat(1, count, 1)
+        inverted = transform.columnwise_inverse(draws[gappy].flatten(0, 1))
+        result[gappy] = inverted.view(-1, count, x.shape[1])
+        return torch.where(x.isnan()[:, None], result, x[:, None]), log_weights
+
+    def filled_centrally(self, x: Tensor) -> Tensor:
+        """`x` with each gap at the mixture's conditional mean."""
+        if not x.isnan().any():
+            return x
+        w, noise = self.transform.columnwise(x)[0], Noise.shared(32, x.shape[1])
+        for rows, draws, _ in gaps.completions(self.column_mixture, w, noise):
+            w[rows] = draws.mean(1)
+        return torch.where(x.isnan(), self.transform.columnwise_inverse(w), x)
+
+    def draw(
+        self, x: Tensor, n: int, sampler: Sampler | None, generator: torch.Generator
+    ) -> Tensor:
+        """n completions of one row of coordinates (1, d), whose NaNs are free."""
+        sampler = sampler or Ladder()
+        if not isinstance(sampler, Sampler) or isinstance(sampler, Gibbs):
+            raise EBMError(
+                "This table is sampled by sampler=ladder, mala, hmc or langevin; from Python, by "
+                "an object such as ebm.samplers.Markov(HMC())."
+            )
+        if x.isnan().all():
+            return self.transform.inverse(sampler.draw(self.target, n, generator))
+        if not x.isnan().any():
+            return x.expand(n, -1)
+        free = Conditional.of(self.transform, self.column_mixture, x)
+        target = Target(free.restricted(self.energy), HeavyTailed(free.mixture))
+        return free.rows(sampler.draw(target, n, generator))
+
+
+@dataclass(frozen=True)
+class BitLatent(_Axes):
+    """p(x) = exp(−E(x)) / Z, over rows of zeros and ones."""
+
+    energy: NetworkEnergy
+    mixture: BitMixture
+    kind, setting, gap_draws = "binary", "", 128
+
+    @cached_property
+    def precise(self) -> "BitLatent":
+        return replace(self, energy=self.energy.precise())
+
+    def estimate_log_z(self, seed: int) -> LogZ:
+        return binary_log_z(self.energy, self.mixture, seed)
+
+    def log_density(self, x: Tensor) -> Tensor:
+        return -self.energy(x)
+
+    def completions(self, x: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+        uniform = torch.cat([noise.uniform[..., None], torch.special.ndtr(noise.normal)], 2)
+        draws = self.mixture.completed(x, uniform)
+        flat = draws.flatten(0, 1)
+        log_ratio = (self.mixture(flat) - self.energy(flat)).view(draws.shape[:2])
+        return draws, log_ratio + self.mixture.log_prob(x)[:, None]
+
+    def draw(
+        self, x: Tensor, n: int, sampler: Sampler | None, generator: torch.Generator
+    ) -> Tensor:
+        sampler, free, mixture = sampler or Gibbs(), x[0].isnan(), self.mixture
+        if not isinstance(sampler, Gibbs):
+            raise EBMError("A binary table is sampled by sampler=gibbs, or ebm.samplers.Gibbs().")
+        draws = x.repeat(n, 1)
+        if free.any():
+            energy = affine(self.energy, x.nan_to_num().float(), torch.eye(len(free))[free])
+            conditional = BitMixture(
+                mixture.log_joint(x)[0].log_softmax(0), mixture.logits[:, free]
+            )
+            draws[:, free] = sampler.draw(Target(energy, conditional), n, generator).double()
+        return draws

@@ -1,14 +1,4 @@
-"""How strange a row is, and which of its cells make it so.
-
-A row can be strange in three ways, and no one of them serves every table:
-
-- its energy is high behind the warp, where every column is Gaussian: an unusual combination;
-- its density is low in the data's own units: a thin tail or a gap;
-- it lies far, in standard deviations, from the nearest of the model's own samples.
-
-The score adds the three, each measured against its spread among ordinary rows. The first two are
-close kin, so the third counts double.
-"""
+"""How strange a row is, and which of its cells make it so."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,51 +6,89 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ebm.distributions.binned import BinnedModel
+from ebm.distributions.binned_training import Examples, fit_leave_one_out
+from ebm.distributions.discrete_training import cell_log_probs
+from ebm.inference.completion import Joint
 from ebm.inference.conformal import UNSEEN_PENALTY, Conformal, without_outliers
-from ebm.inference.gaps import fill_centrally
 from ebm.inference.latent import Latent
 from ebm.nets.network_energy import CHUNK_ROWS, FARTHEST
 from ebm.samplers.strategies import Ladder
 from ebm.tensors import generator_for, in_chunks
 from ebm.transforms.robust import tame_std
-from ebm.transforms.schema import Schema
 
 VIEW_WEIGHTS = (1.0, 1.0, 2.0)
 LANDMARKS, NEIGHBOURS = 2048, 10
 REFERENCE_ROWS = 2000
+WILD_SHARE = 0.1  # of wrong cells, which are not merely another row's
 
 
 @dataclass(frozen=True)
 class OutlierRule(Conformal):
-    column_scales: Tensor  # of each coordinate; infinite where distance has no meaning
+    """The energy alone, which is the rule for a binary table."""
+
+    def scores(self, joint: Joint, values: Tensor) -> Tensor:
+        # Rounded, so that equal rows tie exactly, whatever batch they came in.
+        energies = (-joint.log_axes(values)).round(decimals=6)
+        return energies + UNSEEN_PENALTY * joint.schema.unseen(values).sum(1)
+
+    def blame(self, joint: Joint, values: Tensor) -> Tensor:
+        """How far the score falls when each cell is blanked."""
+        count, schema = len(joint.schema.columns), joint.schema
+        without = [
+            self.scores(joint, schema.expanded(values[:, :count].masked_fill(blank, math.nan)))
+            for blank in torch.eye(count, dtype=torch.bool)
+        ]
+        return self.scores(joint, values)[:, None] - torch.stack(without, 1)
+
+
+@dataclass(frozen=True)
+class NumberRule(OutlierRule):
+    """A row of numbers can be strange in three ways, and no one of them serves every table:
+
+    - its energy is high behind the warp, where every column is Gaussian: an unusual combination;
+    - its density is low in the data's own units: a thin tail or a gap;
+    - it lies far, in standard deviations, from the nearest of the model's own samples.
+
+    The score adds the three, each measured against its spread among ordinary rows. The first two
+    are close kin, so the third counts double.
+    """
+
+    column_scales: Tensor  # of the axes and discrete variables; infinite where there is no distance
     landmarks: Tensor  # samples of the model, over those scales
     centres: Tensor  # of each view, as are the spreads
     spreads: Tensor
 
     @classmethod
-    def fit(
-        cls, latent: Latent, schema: Schema, ordinary: Tensor, calibration: Tensor
-    ) -> "OutlierRule":
-        cells = ordinary[:, schema.modelled]
-        scales = torch.stack([tame_std(each) for each in cells.T])
-        ordered = torch.tensor([len(column.categories) <= 2 for column in schema.axes])
+    def fit(cls, joint: Joint, ordinary: Tensor) -> "NumberRule":
+        schema, generator = joint.schema, generator_for(0)
+        free = schema.modelled + schema.discrete
+        scales = torch.stack([tame_std(each) for each in ordinary[:, free].T])
+        ordered = torch.tensor([len(schema.variables[j].categories) <= 2 for j in free])
         scales = torch.where(ordered & (scales > 0), scales, math.inf)
-        y = Ladder(levels=12, moves=1, jumps=4).draw(latent.target, LANDMARKS, generator_for(0))
-        landmarks = schema.decode(latent.transform.inverse(y))[:, schema.modelled] / scales
+        blank, sampler = ordinary[:1] * math.nan, Ladder(levels=12, moves=1, jumps=4)
+        x = joint.latent.draw(schema.encode(blank), LANDMARKS, sampler, generator)
+        landmarks = joint.finished(blank, x, generator)[:, free] / scales
         rule = cls(torch.empty(0), scales, landmarks, torch.empty(0), torch.empty(0))
-        views = rule._views(latent, schema, ordinary[:REFERENCE_ROWS])
+        views = rule.views(joint, ordinary[:REFERENCE_ROWS])
         low, middle, high = views.quantile(views.new_tensor([0.1, 0.5, 0.9]), dim=0)
         tamed = torch.stack([without_outliers(each) for each in views.T], 1)
         spreads = torch.maximum(high - low, (tamed - middle).abs().mean(0)).clamp(min=1e-2)
-        rule = replace(rule, centres=middle, spreads=spreads / views.new_tensor(VIEW_WEIGHTS))
-        return replace(rule, calibration=without_outliers(rule.scores(latent, schema, calibration)))
+        return replace(rule, centres=middle, spreads=spreads / views.new_tensor(VIEW_WEIGHTS))
 
-    def _views(self, latent: Latent, schema: Schema, values: Tensor) -> Tensor:
-        x = fill_centrally(latent, schema.encode(values))
+    def views(self, joint: Joint, values: Tensor) -> Tensor:
+        latent, schema = joint.latent, joint.schema
+        assert isinstance(latent, Latent)
+        x = latent.filled_centrally(schema.encode(values))
         y, log_det = latent.transform.forward(x)
         log_det = log_det.clamp(min=-FARTHEST)  # −∞ outside a support
         energy, centre = latent.precise.energy(y), self.landmarks.mean(0)
-        rows = schema.decode(x, valid=False)[:, schema.modelled] / self.column_scales
+        rows = values.clone()
+        rows[:, schema.modelled] = schema.decode(x, valid=False)[:, schema.modelled]
+        if joint.discrete and schema.discrete:
+            rows, log_discrete = joint.discrete.central(schema, rows)
+            energy = energy - log_discrete.round(decimals=4)
+        rows = rows[:, schema.modelled + schema.discrete] / self.column_scales
         rows, landmarks = (rows - centre).clamp(-FARTHEST, FARTHEST), self.landmarks - centre
 
         def distance(part: Tensor) -> Tensor:
@@ -72,11 +100,65 @@ class OutlierRule(Conformal):
         unusual = energy - log_det if latent.transform.support else energy
         return torch.stack([unusual, energy - log_det, in_chunks(distance, rows, CHUNK_ROWS)], 1)
 
-    def scores(self, latent: Latent, schema: Schema, values: Tensor) -> Tensor:
-        views = in_chunks(
-            lambda rows: self._views(latent, schema, rows),
-            values,
-            min(16 * CHUNK_ROWS, 2**20 // values.shape[1]),
-        )
-        unseen = schema.unseen(values).sum(1)
+    def scores(self, joint: Joint, values: Tensor) -> Tensor:
+        rows = min(16 * CHUNK_ROWS, 2**20 // values.shape[1])
+        views = in_chunks(lambda part: self.views(joint, part), values, rows)
+        unseen = joint.schema.unseen(values).sum(1)
         return ((views - self.centres) / self.spreads).sum(1) + UNSEEN_PENALTY * unseen
+
+
+@dataclass(frozen=True)
+class CellRule(OutlierRule):
+    """log Σⱼ q(xⱼ) / p(xⱼ | the rest): the odds that some cell is wrong, for a table of categories.
+
+    Likelihood would flag every rare row. Here q, the law of a wrong cell, is mostly the column's
+    own marginal, and otherwise spread evenly over its bins and far into its tails.
+    """
+
+    conditionals: BinnedModel
+    rows: int  # that it was fitted on
+
+    def _log_odds(self, joint: Joint, values: Tensor) -> Tensor:
+        """Of each variable; −∞ for an empty cell."""
+        schema, model = joint.schema, self.conditionals
+        cells = model.binning.cells(schema, values)
+        log_probs = cell_log_probs(model.network.precise, cells).clamp(min=-2 * math.log(self.rows))
+        odds = torch.full_like(values, -math.inf)
+        for place, j in enumerate(model.binning.order):
+            bins, masses = (
+                model.binning.bins[place],
+                model.network.variables[place].log_masses.exp(),
+            )
+            classes, x = cells.classes[:, place], schema.variables[j].encode(values[:, j], 0.0)
+            tail = (classes == 0) | (classes == len(bins) - 1)
+            beyond = torch.where(tail, bins.within(x, cells.bins[:, place])[0].clamp(min=1e-300), 1)
+            wrong = (1 - WILD_SHARE) * masses[classes] + WILD_SHARE / len(masses) / beyond**0.8
+            odds[:, j] = (wrong.log() - log_probs[:, place]).masked_fill(classes < 0, -math.inf)
+        return odds.masked_fill(schema.unseen(values), 2 * math.log(self.rows))
+
+    def scores(self, joint: Joint, values: Tensor) -> Tensor:
+        odds = self._log_odds(joint, values)
+        return (odds.logsumexp(1) - odds.isfinite().sum(1).clamp(min=1).log()).nan_to_num(neginf=0)
+
+    def blame(self, joint: Joint, values: Tensor) -> Tensor:
+        """The chance that each cell is the wrong one, if one is."""
+        schema, shares = joint.schema, self._log_odds(joint, values).softmax(1).nan_to_num()
+        blame = shares[:, : len(schema.columns)].clone()
+        for part, share in zip(schema.parts, shares[:, len(schema.columns) :].T, strict=True):
+            assert part.part is not None
+            blame[:, schema.names.index(next(iter(part.part.terms)))] += share
+        return blame
+
+
+def fit_outlier_rule(
+    joint: Joint, ordinary: Tensor, held_out: int, untouched: Tensor
+) -> OutlierRule:
+    schema, rule = joint.schema, OutlierRule(torch.empty(0))
+    if any(schema.variables[j].categories for j in schema.discrete):
+        held_out = held_out or len(ordinary) // 8 + 1
+        train = ordinary[held_out:]
+        examples = Examples(train, torch.ones_like(train[:, 0]), ordinary[:held_out])
+        rule = CellRule(torch.empty(0), fit_leave_one_out(schema, examples, 0), len(ordinary) + 2)
+    elif isinstance(joint.latent, Latent):
+        rule = NumberRule.fit(joint, ordinary)
+    return replace(rule, calibration=without_outliers(rule.scores(joint, untouched)))

@@ -44,7 +44,11 @@ class TablePrior:
     @cached_property
     def conditional(self) -> Conditional:
         """The coordinates z in which samplers move."""
-        return Conditional.of(self.latent, self.schema.along_axes(self.fixed[None])[0])
+        return Conditional.of(
+            self.latent.transform,
+            self.latent.column_mixture,
+            self.schema.along_axes(self.fixed[None])[0],
+        )
 
     def rows(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """x, and log |det ∂z/∂x|."""

@@ -1,6 +1,7 @@
-"""A trained model of a table: energy, transform and log Z, in the data's own units."""
+"""A trained model of a table, as users call it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,101 +9,239 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ebm.distributions.binned import BinnedModel
 from ebm.energy import Energy
-from ebm.errors import EBMError
-from ebm.inference import gaps, modes
-from ebm.inference.conditional import sample_given
+from ebm.errors import EBMError, NormalizerError
+from ebm.frames import as_frame
+from ebm.inference import modes
+from ebm.inference.completion import Joint
 from ebm.inference.conformal import calibrated
 from ebm.inference.denoise import denoise, noise_scales
 from ebm.inference.impute import Imputed, impute
-from ebm.inference.latent import Latent
-from ebm.inference.outliers import OutlierRule
+from ebm.inference.latent import BitLatent, Latent
+from ebm.inference.outliers import OutlierRule, fit_outlier_rule
 from ebm.inference.priors import TablePrior
-from ebm.models.tabular import CHUNK_ROWS, TableModel
-from ebm.nets.anchored import Anchored
-from ebm.normalizer import LogZ, explored_log_z
-from ebm.samplers.strategies import Ladder
-from ebm.tensors import in_chunks
-from ebm.transforms.schema import Schema
+from ebm.inference.sampling import sample_each, sample_many
+from ebm.normalizer import LogZ
+from ebm.samplers.strategies import Sampler
+from ebm.tensors import generator_for, in_chunks, sample_count
+from ebm.transforms.conversion import given_values
+from ebm.transforms.schema import Schema, find_columns
 
-CELL_POINTS, GAP_DRAWS = 8, 64
+CHUNK_ROWS, CHUNK_VALUES = 8192, 2**19
+MOST_LISTED_VALUES = 12
 
 
 @dataclass
-class Density(TableModel):
-    """p(x) = exp(−E(y(x))) · |det ∂y/∂x| / Z.
+class Density:
+    """p(row) = exp(−E(x)) / Z · p(c | x), for the numbers x on the energy's axes and discrete c.
 
-    Empty cells are integrated out. For a category or a heaped value, p is a probability.
+    Methods take a DataFrame, matched by name, or an array with `columns` in order. Empty cells are
+    summed out. p is a density in the data's own units, times a probability for each category.
     """
 
     schema: Schema
-    latent: Latent
+    latent: Latent | BitLatent
     training_rows: int
     normalizer: LogZ | None = None
     outliers: OutlierRule | None = None
-    kind = "real"
+    discrete: BinnedModel | None = None
 
     @property
-    def setting(self) -> str:
-        level, transform = self.latent.energy, self.latent.transform
-        if transform.support:
-            return "scaled columns"
-        start = ", started from a GMM" * isinstance(level.net, Anchored)
-        return f"sigma {level.sigma:.2g}, transform {transform.kind}{start}"
+    def kind(self) -> str:
+        return self.latent.kind
 
-    def _estimate_log_z(self, seed: int) -> LogZ:
-        return explored_log_z(self.latent.target, seed)
+    @property
+    def columns(self) -> list[str]:
+        return self.schema.names
 
-    def _log_density(self, values: Tensor) -> Tensor:
-        schema, cells = self.schema, values[:, self.schema.modelled]
-        latent = self.latent.precise
-        # Categories and atoms are cells of the axis: their probability is an average over the cell.
-        pairs = zip(schema.axes, cells.T, strict=True)
-        in_cell = torch.stack([c.at_atom(v) | bool(c.categories) for c, v in pairs], 1)
-        wide, result = in_cell.any(1), values.new_empty(len(values))
-        result[~wide] = gaps.marginal_log_density(latent, schema.encode(values[~wide]), GAP_DRAWS)
-        if wide.any():
-            points = gaps.sobol(CELL_POINTS, cells.shape[1]) - 0.5
-            reach = in_cell[wide] / cells.new_tensor([c.atom_fill for c in schema.axes])
-            x = torch.cat([schema.encode(values[wide], point * reach) for point in points])
-            at_points = gaps.marginal_log_density(latent, x, GAP_DRAWS).view(CELL_POINTS, -1)
-            result[wide] = at_points.logsumexp(0) - math.log(CELL_POINTS)
-            result[wide] += reach.clamp(min=1).log().sum(1)
-        return result + schema.log_stretch(values)
+    @property
+    def joint(self) -> Joint:
+        return Joint(self.schema, self.latent, self.discrete)
 
-    def _draw(self, x: Tensor, n: int, sampler: Any, generator: torch.Generator) -> Tensor:
-        sampler, latent = sampler or Ladder(), self.latent
-        if not hasattr(sampler, "draw"):
-            raise EBMError(
-                "This table is sampled by sampler=ladder, mala, hmc or langevin; from Python, by "
-                "an object such as ebm.samplers.Markov(HMC())."
+    def _variables(self, x: Any) -> Tensor:
+        return self.schema.expanded(self.schema.values(x))
+
+    def _real(self, purpose: str) -> Latent:
+        if not isinstance(self.latent, Latent):
+            raise EBMError(f"A binary table has no {purpose}.")
+        return self.latent
+
+    @property
+    def log_z(self) -> LogZ:
+        """Estimated at first use for a checkpoint saved in mid-run."""
+        return self.normalizer or self.normalize()
+
+    def normalize(self, seed: int = 0) -> LogZ:
+        self.normalizer = self.latent.estimate_log_z(seed)
+        return self.normalizer
+
+    def novelty(self, values: Tensor) -> Tensor:
+        """What training never met gets the chance of one more row, by the rule of succession."""
+        return self.schema.unseen(values).sum(1) * math.log(self.training_rows + 2)
+
+    def _energies(self, values: Tensor) -> Tensor:
+        joint = self.joint
+
+        def chunk(rows: Tensor) -> Tensor:
+            return self.novelty(rows) - joint.log_axes(rows) - joint.log_discrete(rows)
+
+        return in_chunks(chunk, values, min(CHUNK_ROWS, CHUNK_VALUES // values.shape[1]))
+
+    def energy(self, x: Any) -> np.ndarray:
+        """−log p(x) up to a constant. It needs no normaliser."""
+        return self._energies(self._variables(x)).numpy()
+
+    def log_prob(self, x: Any) -> np.ndarray:
+        """log p of each row, in nats."""
+        if not self.log_z.converged:
+            raise NormalizerError(
+                f"log Z has not converged: {self.log_z.failure}. "
+                "The unnormalised energy and samples are still available."
             )
-        if x.isnan().all():
-            return latent.transform.inverse(sampler.draw(latent.target, n, generator))
-        return sample_given(latent, x, n, sampler, generator)
+        return -self.energy(x) - self.log_z.value
+
+    def probabilities(self, x: Any, column: str) -> Any:
+        """p(each value of `column` | the row's other cells): a DataFrame, one column a value."""
+        import pandas as pd
+
+        schema, (j,) = self.schema, find_columns([column], self.columns)
+        labels = schema.columns[j].categories
+        codes = torch.arange(len(labels)).double()
+        if not labels and self.discrete and j in schema.discrete:
+            codes = self.discrete.listed_values(schema, j)
+            labels = [int(v) if v.is_integer() else v for v in codes.tolist()]
+        if not labels:
+            raise EBMError(
+                f"{column!r} is {schema.columns[j].describe()}, so it has no categories."
+            )
+        values = given_values(schema, x, optional=[j])
+
+        def log_joint(code: float) -> Tensor:
+            rows = schema.expanded(values.index_fill(1, torch.tensor(j), code))
+            return self.joint.log_discrete(rows) if j in schema.discrete else -self._energies(rows)
+
+        chances = torch.stack([log_joint(code) for code in codes.tolist()], 1).softmax(1)
+        return pd.DataFrame(chances.numpy(), getattr(as_frame(x), "axes", [None])[0], labels)
 
     def as_energy(self) -> Energy:
-        """−log p as a differentiable `Energy` over the numeric columns, in their own units.
+        """−log p as a differentiable `Energy` over the numbers on the energy's axes.
 
-        It is normalised if log Z has converged. Other columns are summed out.
+        Its `columns` names them; all others are summed out. It is normalised if log Z converged.
         """
-        axes, log_z = self.schema.axes, self.log_z
+        latent, axes, log_z = self._real("differentiable energy"), self.schema.axes, self.log_z
+        if named := [column.name for column in axes if column.categories]:
+            raise EBMError(
+                f"The energy's axis {named[0]!r} holds categories, which have no gradient."
+            )
         fixed = torch.full((len(axes),), math.nan, dtype=torch.float64)
-        prior = TablePrior(self.schema, self.latent, log_z.value if log_z.converged else 0.0, fixed)
-        return Energy(prior, self.latent.energy.shape or [len(axes)], [c.name for c in axes])
+        prior = TablePrior(self.schema, latent, log_z.value if log_z.converged else 0.0, fixed)
+        return Energy(prior, latent.energy.shape or [len(axes)], [column.name for column in axes])
 
-    def calibrate(self, ordinary: Tensor, untouched: Tensor) -> None:
-        self.outliers = OutlierRule.fit(self.latent, self.schema, ordinary, untouched)
+    def sample(
+        self,
+        n: int | None = None,
+        seed: int | None = None,
+        given: Any = None,
+        sampler: Sampler | None = None,
+        gaps: bool = False,
+    ) -> Any:
+        """An array (n, columns), or a DataFrame if a column holds more than numbers.
 
-    def scores(self, values: Tensor) -> Tensor:
-        return calibrated(self.outliers).scores(self.latent, self.schema, values)
+        Args:
+            n: The number of rows; one by default.
+            given: Columns to hold fixed. A mapping serves all n rows; a DataFrame gets one sample
+                for each of its own, and its empty cells are drawn.
+            gaps: Whether to leave cells empty as the data do.
+        """
+        values = self.sample_values(n, seed, given, sampler, gaps)
+        if not hasattr(as_frame(given), "columns"):
+            return self.schema.array(values)
+        return self.schema.frame(values).set_axis(as_frame(given).index)
 
-    def _imputed(self, values: Tensor, coverage: float) -> Imputed:
-        return impute(self.latent, self.schema, values, coverage)
+    def sample_values(
+        self,
+        n: int | None,
+        seed: int | None = None,
+        given: Any = None,
+        sampler: Sampler | None = None,
+        gaps: bool = False,
+    ) -> Tensor:
+        generator, fixed = generator_for(seed), self._fixed({} if given is None else given)
+        if given is None or isinstance(given, Mapping):
+            count = sample_count(1 if n is None else n)
+            values = sample_many(self.joint, fixed, count, sampler, generator)
+        elif n not in (None, len(fixed)) or sampler is not None:
+            raise EBMError("A DataFrame of conditions gets one sample a row; give no n or sampler.")
+        else:
+            values = sample_each(self.joint, fixed, generator)
+        if gaps and self.discrete and self.discrete.gappy:
+            empty = self.discrete.gaps(self.schema, values, generator)
+            values = values.masked_fill(empty & fixed.isnan(), math.nan)
+        return values[:, : len(self.columns)]
+
+    def _fixed(self, given: Any) -> Tensor:
+        if not isinstance(given, Mapping) and not hasattr(as_frame(given), "columns"):
+            raise EBMError("given must map columns to values, as in given.COLUMN=VALUE.")
+        values = self.schema.expanded(given_values(self.schema, given))
+        unseen = self.schema.unseen(values)
+        for j, column in enumerate(self.schema.columns):
+            cells = values[:, j]
+            if column.formula and not column.is_split and cells.isfinite().any():
+                if unseen[:, j].any() or self.schema.with_derived(values)[:, j].isnan().any():
+                    raise EBMError(f"{column.name!r} is {column.describe()}; give those instead.")
+            elif (wrong := unseen[:, j] | ~(column.allows(cells) | cells.isnan())).any():
+                row = int(wrong.nonzero()[0])
+                shown = given if isinstance(given, Mapping) else as_frame(given).iloc[row]
+                value = list(dict(shown).values())[
+                    find_columns([column.name], list(shown.keys()))[0]
+                ]
+                known = ", ".join(map(str, column.categories[:MOST_LISTED_VALUES]))
+                raise EBMError(
+                    f"{value!r} is not a value of {column.name!r} ({known or column.describe()})."
+                )
+        return values
+
+    @property
+    def outlier_rule(self) -> OutlierRule:
+        return calibrated(self.outliers)
+
+    def calibrate(self, ordinary: Tensor, untouched: Tensor, held_out: int = 0) -> None:
+        """Set up outlier scores from `ordinary` values, and p-values from `untouched` ones.
+
+        The first `held_out` of the ordinary rows were not trained on.
+        """
+        ordinary, untouched = map(self.schema.expanded, (ordinary, untouched))
+        self.outliers = fit_outlier_rule(self.joint, ordinary, held_out, untouched)
+
+    def outlier_score(self, x: Any) -> np.ndarray:
+        """Higher is stranger."""
+        return self.outlier_rule.scores(self.joint, self._variables(x)).numpy()
+
+    def p_value(self, x: Any) -> np.ndarray:
+        """For a row like the training data, P(p ≤ α) ≤ α."""
+        return self.outlier_rule.p_values(torch.from_numpy(self.outlier_score(x))).numpy()
+
+    def blame(self, x: Any) -> np.ndarray:
+        """How much each cell is to blame for its row's outlier score: (rows, columns)."""
+        return self.outlier_rule.blame(self.joint, self._variables(x)).numpy()
+
+    def impute_values(self, values: Tensor, coverage: float) -> Imputed:
+        if not isinstance(coverage, float) or not 0 < coverage < 1:
+            raise EBMError(f"coverage must lie between 0 and 1, not {coverage!r}.")
+        return impute(self.joint, self.schema.expanded(values), coverage)
+
+    def impute(self, x: Any, coverage: float = 0.9) -> tuple[Any, Any, Any]:
+        """`x` with its gaps filled, and the lower and upper ends of each cell's interval."""
+        values = self.schema.values(x)
+        found = self.impute_values(values, coverage)
+        filled, lower, upper = (self.schema.written_into(x, each, values.isnan()) for each in found)
+        return filled, lower, upper
 
     def denoise_values(self, values: Tensor, sigma: Any) -> tuple[Tensor, Tensor]:
         """The clean values, and which of them differ."""
-        clean = denoise(self.latent, self.schema, values, noise_scales(self.schema, sigma))
+        self._real("Gaussian noise to remove")
+        clean = denoise(self.joint, values, noise_scales(self.schema, sigma))
         return clean, (clean != values) & ~values.isnan()
 
     def denoise(self, x: Any, sigma: Any) -> Any:
@@ -110,19 +249,26 @@ class Density(TableModel):
         return self.schema.written_into(x, *self.denoise_values(self.schema.values(x), sigma))
 
     def cluster(self, x: Any, depth: float = 1.0) -> tuple[np.ndarray, Any]:
-        """Each row's cluster and each cluster's mode. Valleys under `depth` nats part nothing."""
-        labels, peaks = modes.cluster(self.latent, self._filled(x), depth)
-        return labels.numpy(), self.schema.array(self.schema.decode(peaks))
+        """Each row's cluster and each cluster's mode. Valleys under `depth` nats part nothing.
+
+        Clusters lie along the energy's axes. A mode's other cells are imputed from those.
+        """
+        labels, peaks = modes.cluster(self._real("modes to climb to"), self._filled(x), depth)
+        rows = impute(self.joint, self.schema.decode(peaks), 0.5).values
+        return labels.numpy(), self.schema.array(rows)
 
     @torch.no_grad()
     def features(self, x: Any) -> np.ndarray:
-        """The network's last hidden layer for each row."""
-        level = self.latent.energy
-        hidden = getattr(level.net, "features", None)
+        """The last hidden layer of the energy's network for each row."""
+        latent = self._real("features")
+        hidden = getattr(latent.energy.net, "features", None)
         if hidden is None:
-            raise EBMError(f"{type(level.net).__name__} has no features(x, sigma) method.")
-        y = self.latent.transform.forward(self._filled(x))[0]
-        return in_chunks(lambda rows: hidden(*level.inputs(rows)), y, CHUNK_ROWS).numpy()
+            raise EBMError(f"{type(latent.energy.net).__name__} has no features(x, sigma) method.")
+        y = latent.transform.forward(self._filled(x))[0]
+        return in_chunks(lambda rows: hidden(*latent.energy.inputs(rows)), y, CHUNK_ROWS).numpy()
 
     def _filled(self, x: Any) -> Tensor:
-        return gaps.fill_centrally(self.latent, self.schema.encode(self.schema.values(x)))
+        return self._real("axes").filled_centrally(self.schema.encode(self._variables(x)))
+
+
+BinaryDensity = Density  # a binary table is the case in which the axes are bits

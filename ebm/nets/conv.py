@@ -25,8 +25,9 @@ class Conv(nn.Module):
     The U-Net reads the image in strides of `patch` pixels and halves its grid down to 4 × 4, where
     a dense layer of `dense` units sees all of it. NetworkEnergy i has `widths[i]` channels and `blocks[i]`
     residual blocks; the last entries serve any further levels. r grows at most linearly, so exp(−E)
-    is integrable whatever the weights. A `context` of that many numbers, or a label with that
-    many classes, joins σ in scaling and shifting every layer.
+    is integrable whatever the weights.
+
+    A `context` of that many numbers, or a label of that many classes, joins σ in every layer.
     """
 
     frequencies: Tensor

@@ -11,6 +11,7 @@ from ebm.normalizer.annealing import by_annealing
 from ebm.normalizer.estimate import LogZ
 from ebm.normalizer.importance import by_importance
 from ebm.samplers import Gibbs, WithPairs
+from ebm.samplers.strategies import Target
 from ebm.tensors import generator_for
 
 MOST_ENUMERATED_BITS = 20
@@ -33,14 +34,14 @@ def binary_log_z(energy: EnergyFunction, mixture: BitMixture, seed: int | None =
     if mixture.dim <= MOST_ENUMERATED_BITS:
         return by_enumeration(energy, mixture.dim)
     generator = generator_for(seed, "normalizer")
-    rows = Gibbs().draw_bits(energy, mixture, EXPLORERS, generator)
+    rows = Gibbs().draw(Target(energy, mixture), EXPLORERS, generator)
     extra = BernoulliMixture(min(64, 2 * len(mixture.logits)), 3.0).fit(rows, rows).bits_
     log_weights = torch.cat([mixture.log_weights, extra.log_weights]) - math.log(2)
     proposal = BitMixture(log_weights, torch.cat([mixture.logits, extra.logits]))
     quick = by_importance(energy, proposal, generator)
     if quick.converged:
         return quick
-    samples = Gibbs().draw_bits(energy, mixture, CHAINS, generator)
+    samples = Gibbs().draw(Target(energy, mixture), CHAINS, generator)
     moves = min(MOST_MOVES, math.ceil(mixture.dim / 4))
     slow = by_annealing(energy, proposal, samples, CHAINS, generator, WithPairs(), moves)
     return slow.after(quick)

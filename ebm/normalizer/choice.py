@@ -47,13 +47,13 @@ def guided_log_z(
     return by_annealing(energy, proposal, samples().float(), chains, generator).after(quick)
 
 
-def explored_log_z(target: Target, seed: int) -> LogZ:
+def explored_log_z(target: Target, mixture: Mixture, seed: int) -> LogZ:
     """log Z of a trained energy, whose own samples first improve the mixture.
 
     The ladder finds thin ridges that the mixture smooths over, and any mass that the network put
     where there are no data. Left uncounted, either would flatter the likelihood.
     """
-    mixture, generator = target.proposal.mixture, generator_for(seed, "explorers")
+    generator = generator_for(seed, "explorers")
     if mixture.dim > 2:
         starts = Ladder().draw(target, EXPLORERS, generator)
         moved = run_chains(target.energy, starts, HMC(4), warmup=3, draws=4, seed=seed, thin=2)

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ebm.derivatives import EnergyFunction
-from ebm.distributions.bernoulli import BitMixture
 from ebm.distributions.proposal import bridge
 from ebm.errors import EBMError
 from ebm.samplers.chains import Mover, anneal, resample
 from ebm.samplers.flips import GibbsFlip, InformedFlip, WithPairs
 from ebm.samplers.jump import Jump
-from ebm.samplers.strategies import in_crowds
+from ebm.samplers.strategies import Target, in_crowds
 from ebm.tensors import is_count
 
 TEMPERATURES, JUMPS, TRIES, MOST_FLIPS = 32, 8, 4, 256
@@ -35,9 +33,8 @@ class Gibbs:
             raise EBMError(f"sweeps must be a positive integer, not {self.sweeps!r}.")
 
     @torch.no_grad()
-    def draw_bits(
-        self, energy: EnergyFunction, mixture: BitMixture, n: int, generator: torch.Generator
-    ) -> Tensor:
+    def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
+        energy, mixture, _ = target
         mover = Mover(WithPairs(InformedFlip() if self.informed else GibbsFlip()), generator)
         flips, path = (
             self.sweeps * min(mixture.dim, MOST_FLIPS),

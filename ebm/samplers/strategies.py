@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from ebm.derivatives import EnergyFunction
 from ebm.distributions.mixture import Mixture
-from ebm.distributions.proposal import HeavyTailed, bridge
+from ebm.distributions.proposal import HeavyTailed, Proposal, bridge
 from ebm.errors import EBMError
 from ebm.nets.network_energy import NetworkEnergy
 from ebm.samplers.chains import Mover, anneal, resample, run_chains
@@ -26,12 +26,13 @@ LOWEST_RUNG, MOST_UNRENEWED = 0.01, 0.01
 
 class Target(NamedTuple):
     energy: EnergyFunction
-    proposal: HeavyTailed
+    proposal: Proposal
     top_sigma: float | None = (
         None  # set if `energy` is a NetworkEnergy of a network trained on a ladder
     )
 
 
+@runtime_checkable
 class Sampler(Protocol):
     def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor: ...
 
@@ -61,10 +62,12 @@ class Ladder:
         if self.levels < 2 or min(self.moves, self.jumps) < 0:
             raise EBMError("The ladder needs two or more levels, and no negative count of moves.")
 
-    def path(self, target: Target) -> tuple[HeavyTailed, list[EnergyFunction]]:
+    def path(self, target: Target) -> tuple[Proposal, list[EnergyFunction]]:
         energy, proposal, top = target
-        levels = round(self.levels * max(1, math.sqrt(proposal.mixture.dim / 10)))
-        if top is None or not isinstance(energy, NetworkEnergy):
+        levels = round(self.levels * max(1, math.sqrt(proposal.dim / 10)))
+        if top is None or not (
+            isinstance(energy, NetworkEnergy) and isinstance(proposal, HeavyTailed)
+        ):
             return proposal, bridge(proposal, energy, levels)
         mean, covariance = proposal.mixture.moments()
         start = HeavyTailed(Mixture(mean.new_ones(1), mean[None], covariance[None]))
@@ -82,8 +85,8 @@ class Ladder:
             nonlocal reusable
             state = reusable
             if state is None:
-                mover.size = float(start.mixture.factors[0, -1, -1])
                 x = start.sample(particles, generator)
+                mover.size = float(x.diff(dim=0).abs().median(0).values.min()) / 2
                 state, log_weights = anneal(path, x, mover, self.moves, resampling=True)
                 state = state.take(resample(log_weights, particles, generator))
             stayed = torch.ones_like(state.value, dtype=torch.bool)
@@ -95,7 +98,7 @@ class Ladder:
             reusable = state if stayed.float().mean() < MOST_UNRENEWED else None
             return state.x
 
-        return in_crowds(crowd, n, start.mixture.dim)
+        return in_crowds(crowd, n, start.dim)
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ class Markov:
     @torch.no_grad()
     def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
         return in_crowds(
-            lambda size: self._crowd(target, size, generator), n, target.proposal.mixture.dim, 1
+            lambda size: self._crowd(target, size, generator), n, target.proposal.dim, 1
         )
 
     def _crowd(self, target: Target, n: int, generator: torch.Generator) -> Tensor:

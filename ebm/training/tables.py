@@ -3,22 +3,24 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ebm.data.splits import Splits
+from ebm.data.splits import Rows, Splits, filled_values, log_rest
 from ebm.distributions.bernoulli import BitMixture
+from ebm.distributions.binned import BinnedModel
+from ebm.distributions.binned_training import fit_discrete_term
 from ebm.distributions.fitting import fit_bit_mixture, fit_transformed_mixture
 from ebm.distributions.mixture import Mixture
 from ebm.distributions.proposal import HeavyTailed
 from ebm.errors import EBMError
+from ebm.inference.completion import Preprocessing
 from ebm.inference.gaps import fill_once
-from ebm.inference.latent import Latent
+from ebm.inference.latent import BitLatent, Latent
 from ebm.losses import NoiseLadder, NonNegativeScoreMatching
 from ebm.losses.objective import Objective
-from ebm.models.binary import BinaryDensity
 from ebm.models.density import Density
 from ebm.nets.network_energy import NetworkEnergy, Wall
 from ebm.samplers import MALA, WithPairs
@@ -28,16 +30,19 @@ from ebm.training.processes import ProcessGroup
 from ebm.training.recipe import Recipe, noise_floor, table_ladder
 from ebm.training.validation import DRAWS, FINAL_DRAWS, LikelihoodValidator
 from ebm.transforms.robust import pooled_quantile
+from ebm.transforms.structure import rank_maps
 from ebm.transforms.support import Support
 from ebm.transforms.transform import Transform
 
 HEAVY_TAIL = 10  # the 99th percentile over the median; an exponential has 6.6
 CANDIDATES = ("whiten", "warp", "fine")
 CHUNK_ROWS, MOST_GUIDE_ROWS = 2**16, 20_000
+MOST_REDRAWS, MOST_REDRAWN_VALUES = 8, 2**23
 
 
 class _Table:
     splits: Splits
+    preprocessing: Preprocessing
     measure = "log_likelihood"
 
     def network_rows(self, x: Tensor) -> Tensor:
@@ -58,16 +63,33 @@ class _Table:
     def _shaped(self, rows: Tensor) -> Tensor:
         return rows.view(-1, *self.splits.schema.shape or rows.shape[1:])
 
+    def _redrawn(self, seed: int) -> list[Tensor]:
+        """The rows again, with other draws in their cells and gaps, so that none is memorised."""
+        schema, values = self.splits.schema, self.splits.train.values
+        spread = not schema.is_binary and any(c.step or c.atoms for c in schema.axes)
+        if schema.is_format_1 or not (spread or values[:, schema.modelled].isnan().any()):
+            return []
+        generator = generator_for(seed, "redrawing")
+        count = min(MOST_REDRAWS, MOST_REDRAWN_VALUES // self.rows.numel()) - 1
+        return [self.network_rows(self._coordinates(values, generator)) for _ in range(count)]
+
+    def log_rest(self, rows: Rows) -> Tensor:
+        return log_rest(self.splits.schema, self.preprocessing.discrete, rows)
+
     def feed(self, like: Tensor, seed: int, processes: ProcessGroup) -> Feed:
         pools = self.splits.pools
         if pools is None:
-            return Resident(self._shaped(self.rows).to(like), self.splits.train.weights)
+            rows = torch.cat([self.rows, *self._redrawn(seed)])
+            weights = self.splits.train.weights.repeat(len(rows) // len(self.rows))
+            return Resident(self._shaped(rows).to(like), weights)
 
         def load(number: int) -> Tensor:
             generator = generator_for(seed, f"pool {number} of rank {processes.rank}")
             return in_chunks(
                 lambda values: self.network_rows(self._coordinates(values, generator)),
-                pools.values(number, seed, processes.rank, processes.size),
+                self.splits.schema.expanded(
+                    pools.values(number, seed, processes.rank, processes.size)
+                ),
                 CHUNK_ROWS,
             ).to(like)
 
@@ -79,41 +101,43 @@ class _Table:
     def calibrate(self, model: Any) -> None:
         splits = self.splits
         if len(splits.test):
-            model.calibrate(torch.cat([splits.val.values, splits.train.values]), splits.test.values)
+            ordinary = torch.cat([splits.val.values, splits.train.values])
+            model.calibrate(ordinary, splits.test.values, len(splits.val))
 
 
 @dataclass
 class RealProblem(_Table):
     splits: Splits
-    preprocessing: tuple[Transform, Mixture]  # the mixture roughly fits the transformed rows
+    preprocessing: Preprocessing
     context: Tensor | None = None  # the one row that a conditional network is read at
 
     @staticmethod
-    def preprocess(
-        splits: Splits, loss: Objective, kind: str, seed: int
-    ) -> tuple[Transform, Mixture]:
+    def preprocess(splits: Splits, loss: Objective, kind: str, seed: int) -> Preprocessing:
         """Kind "auto" is the transform behind which a mixture fits validation rows best."""
         rows, weights = (splits.train.x, splits.val.x), (splits.train.weights, splits.val.weights)
         if not isinstance(loss, NonNegativeScoreMatching):
             # Any other transform treats columns differently, and would break a network's symmetry.
             usual = ("isotropic",) if splits.schema.shape else CANDIDATES
-            return fit_transformed_mixture(
-                *rows, usual if kind == "auto" else (kind,), seed, *weights
-            )
+            ranks = rank_maps(splits.schema, splits.train.values, splits.train.weights)
+            kinds = usual if kind == "auto" else (kind,)
+            fitted = fit_transformed_mixture(*rows, kinds, seed, *weights, ranks)
+            return Preprocessing(*fitted, _discrete_term(splits, seed))
         if kind not in ("auto", "none"):
             raise EBMError(f"transform={kind} would move the edge that loss=nonnegative relies on.")
         support = _support(splits, loss, scaled=kind == "auto")
         train, val = (support.forward(x)[0] for x in rows)
         transform, mixture = fit_transformed_mixture(train, val, ("whiten",), seed, *weights)
-        return replace(transform, support=support), mixture
+        return Preprocessing(
+            replace(transform, support=support), mixture, _discrete_term(splits, seed)
+        )
 
     @property
     def transform(self) -> Transform:
-        return self.preprocessing[0]
+        return self.preprocessing.transform
 
     @property
     def mixture(self) -> Mixture:
-        return self.preprocessing[1]
+        return cast(Mixture, self.preprocessing.mixture)
 
     @cached_property
     def wall(self) -> Wall:
@@ -121,7 +145,10 @@ class RealProblem(_Table):
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe.for_table(*self.rows.shape)
+        recipe, schema = Recipe.for_table(*self.rows.shape), self.splits.schema
+        # The ranks alone already make a lone axis the Gaussian that a new network is.
+        settled = self.transform.dim == len(self.transform.ranks) == 1 and schema.discrete
+        return replace(recipe, steps=min(recipe.steps, 300)) if settled else recipe
 
     def network_rows(self, x: Tensor) -> Tensor:
         support = self.transform.support
@@ -157,13 +184,29 @@ class RealProblem(_Table):
     def validator(self, sigmas: list[float], seed: int, draws: int = DRAWS) -> LikelihoodValidator:
         proposal = HeavyTailed(self.mixture)
         return LikelihoodValidator(
-            self.splits, self.transform, self.level, proposal, MALA(), sigmas, draws, seed
+            self.splits.val,
+            self.log_rest,
+            self.transform,
+            self.level,
+            proposal,
+            MALA(),
+            sigmas,
+            draws,
+            seed,
         )
 
     def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> Density:
         top = ladder.sigma_max if ladder else None
         latent = Latent(self.transform, self.level(net, sigma), self.mixture, top)
-        return Density(self.splits.schema, latent, len(self.rows))
+        return Density(
+            self.splits.schema, latent, len(self.rows), discrete=self.preprocessing.discrete
+        )
+
+
+def _discrete_term(splits: Splits, seed: int) -> BinnedModel | None:
+    train, val = (filled_values(splits.schema, rows) for rows in (splits.train, splits.val))
+    filled = splits.examples._replace(train=train, held_out=val)
+    return fit_discrete_term(splits.schema, splits.examples, filled, seed)
 
 
 def _support(splits: Splits, loss: NonNegativeScoreMatching, scaled: bool) -> Support:
@@ -197,11 +240,17 @@ def _support(splits: Splits, loss: NonNegativeScoreMatching, scaled: bool) -> Su
 @dataclass
 class BinaryProblem(_Table):
     splits: Splits
-    preprocessing: BitMixture
+    preprocessing: Preprocessing
 
     @staticmethod
-    def preprocess(splits: Splits, loss: Objective, kind: str, seed: int) -> BitMixture:
-        return fit_bit_mixture(splits.train.x, splits.val.x, seed)
+    def preprocess(splits: Splits, loss: Objective, kind: str, seed: int) -> Preprocessing:
+        mixture = fit_bit_mixture(splits.train.x, splits.val.x, seed)
+        same = Transform.fit(splits.train.x, "none")
+        return Preprocessing(same, mixture, _discrete_term(splits, seed))
+
+    @property
+    def mixture(self) -> BitMixture:
+        return cast(BitMixture, self.preprocessing.mixture)
 
     @property
     def recipe(self) -> Recipe:
@@ -211,25 +260,31 @@ class BinaryProblem(_Table):
         return x.float()
 
     def _coordinates(self, values: Tensor, generator: torch.Generator) -> Tensor:
-        return self.preprocessing.filled(self.splits.schema.encode(values), generator)
+        return self.mixture.filled(self.splits.schema.encode(values), generator)
 
     def fitted_loss(self, loss: Objective, batch_size: int) -> Objective:
-        loss.prepare(self.preprocessing, batch_size)
+        loss.prepare(self.mixture, batch_size)
         return loss
 
     def level(self, net: nn.Module, sigma: float) -> NetworkEnergy:
-        d = self.preprocessing.dim
+        d = self.mixture.dim
         wall = Wall(torch.zeros(d), torch.ones(d), math.sqrt(d) + 1)
         return NetworkEnergy(net, 0.0, False, wall, shape=self.splits.schema.shape)
 
     def validator(self, sigmas: list[float], seed: int) -> LikelihoodValidator:
-        same = Transform.fit(self.splits.train.x, "none")
-        parts = self.level, self.preprocessing, WithPairs(), sigmas, FINAL_DRAWS, seed
         return LikelihoodValidator(
-            self.splits, same, *parts, moves=3
-        )  # a move changes only a bit or two
-
-    def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> BinaryDensity:
-        return BinaryDensity(
-            self.splits.schema, self.level(net, 0), self.preprocessing, len(self.rows)
+            self.splits.val,
+            self.log_rest,
+            self.preprocessing.transform,
+            self.level,
+            self.mixture,
+            WithPairs(),
+            sigmas,
+            FINAL_DRAWS,
+            seed,
+            moves=3,  # a move changes only a bit or two
         )
+
+    def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> Density:
+        latent, discrete = BitLatent(self.level(net, 0), self.mixture), self.preprocessing.discrete
+        return Density(self.splits.schema, latent, len(self.rows), discrete=discrete)

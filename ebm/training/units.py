@@ -13,6 +13,7 @@ from ebm.distributions.bernoulli import BitMixture
 from ebm.distributions.fitting import fit_bit_mixture, fit_transformed_mixture
 from ebm.distributions.mixture import Mixture
 from ebm.errors import EBMError
+from ebm.inference.completion import Preprocessing
 from ebm.losses import NonNegativeScoreMatching
 from ebm.losses.noise import FixedNoise, Noise, NoiseLadder, NoNoise
 from ebm.losses.objective import Objective
@@ -123,7 +124,9 @@ class Units:
             centre, scale = self.shift.flatten().cpu(), self.scale.flatten().cpu()
             transform = replace(transform, kind="standardize", centre=centre, scale=scale)
         return RealProblem(
-            splits, fit_transformed_mixture(splits.train.x, splits.val.x, [transform], 0), context
+            splits,
+            Preprocessing(*fit_transformed_mixture(splits.train.x, splits.val.x, [transform], 0)),
+            context,
         )
 
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ebm.data.splits import Splits
+from ebm.data.splits import Rows
 from ebm.distributions.proposal import Proposal, bridge
 from ebm.nets.network_energy import NetworkEnergy
 from ebm.normalizer.importance import log_mean_weight
@@ -25,7 +25,8 @@ class LikelihoodValidator:
 
     def __init__(
         self,
-        splits: Splits,
+        rows: Rows,
+        log_rest: Callable[[Rows], Tensor],
         transform: Transform,
         level: Callable[[nn.Module, float], NetworkEnergy],
         proposal: Proposal,
@@ -36,9 +37,9 @@ class LikelihoodValidator:
         moves: int = 1,  # at each temperature
     ) -> None:
         self.level, self.proposal, self.kernel, self.moves = level, proposal, kernel, moves
-        self.sigmas, self.seed, self.rows = sigmas, seed, splits.val.take(slice(MOST_ROWS))
+        self.sigmas, self.seed, self.rows = sigmas, seed, rows.take(slice(MOST_ROWS))
         y, log_det = transform.forward(self.rows.x)
-        self.y, self.log_det = y.float(), log_det + splits.schema.log_stretch(self.rows.values)
+        self.y, self.log_det = y.float(), log_det + log_rest(self.rows)
         self.draws = proposal.sample(draws, generator_for(seed, "validation"))
         self.proposal_energy = proposal(self.draws)
 

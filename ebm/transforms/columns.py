@@ -7,11 +7,32 @@ zeros) a gap opened in the axis for it. Training places each value at random in 
 
 import math
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from ebm.transforms.schema import Schema
+
 UNSEEN = -1.0  # the code of a category that training never met
+
+
+@dataclass(frozen=True)
+class Part:
+    """⌊(Σ slope · column) / divisor⌋ mod modulus, where a zero skips that step."""
+
+    terms: dict[str, float]  # the column that this is a part of comes first
+    decimals: int | None
+    divisor: float = 0.0
+    modulus: float = 0.0
+
+    def of(self, values: Tensor, schema: "Schema") -> Tensor:
+        cells = values[:, [schema.names.index(name) for name in self.terms]]
+        cells = cells @ cells.new_tensor([*self.terms.values()])
+        cells = (cells / self.divisor).floor() if self.divisor else cells
+        cells = cells % self.modulus if self.modulus else cells
+        return cells if self.decimals is None else cells.round(decimals=self.decimals) + 0.0
 
 
 @dataclass(frozen=True)
@@ -31,8 +52,12 @@ class Column:
     # A derived column is `origin` plus these multiples of other columns, to within `tolerance`.
     formula: dict[str, float] = field(default_factory=dict)
     tolerance: float = 0.0
-    # Training fills only this middle share of an atom's cell; the rest catches what blurs out.
+    # Format 1 fills only this middle share of an atom's cell; the rest catches what blurs out.
     atom_fill: float = 1.0
+    is_sharp: bool = False  # has heaps or hard ends, which only a map through its ranks can keep
+    is_split: bool = False  # derived from parts that were taken from it, such as its weekday
+    part: Part | None = None  # set for such a part
+    ties: list[int] = field(default_factory=list)  # variables that this one often equals
 
     @property
     def is_text(self) -> bool:
@@ -53,10 +78,12 @@ class Column:
         if self.atoms:
             position = position * (1 - (1 - self.atom_fill) * self.at_atom(values).double())
         x = values + self.step * position
-        for atom in self.atoms:
-            side = torch.where(values == atom, position, (values - atom).sign() / 2)
-            x = x + (self.atom_width - self.step) * side
-        return x
+        if not self.atoms:
+            return x
+        atoms, cells = values.new_tensor(self.atoms), values.detach().contiguous()
+        passed = torch.searchsorted(atoms, cells) + torch.searchsorted(atoms, cells, right=True)
+        gaps = (passed - len(atoms)) / 2 + self.at_atom(values).double() * position
+        return x + (self.atom_width - self.step) * gaps
 
     def log_stretch(self, values: Tensor) -> Tensor:
         """What turns a density on the axis into the column's own: at an atom, a probability."""
@@ -66,14 +93,15 @@ class Column:
 
     def decode(self, x: Tensor, valid: bool = True) -> Tensor:
         """The value whose cell holds x. Unless `valid`, it is left between grid points."""
-        values, gap = x, self.atom_width - self.step
-        centres = self.encode(x.new_tensor(self.atoms), 0.0)
-        for centre in centres:
-            values = values - (x - centre).clamp(-gap / 2, gap / 2)
+        if not self.atoms:
+            return self.snap(x) if valid else x.clamp(self.low, self.high)
+        atoms, gap = x.new_tensor(self.atoms), self.atom_width - self.step
+        centres = self.encode(atoms, 0.0)
+        nearest = torch.searchsorted((centres[1:] + centres[:-1]) / 2, x.detach().contiguous())
+        offset = x - centres[nearest]
+        values = atoms[nearest] + offset - offset.clamp(-gap / 2, gap / 2)
         values = self.snap(values) if valid else values.clamp(self.low, self.high)
-        for atom, centre in zip(self.atoms, centres, strict=True):
-            values = torch.where((x - centre).abs() <= self.atom_width / 2, atom, values)
-        return values
+        return torch.where(offset.abs() <= self.atom_width / 2, atoms[nearest], values)
 
     def snap(self, values: Tensor) -> Tensor:
         """The nearest valid value."""
@@ -85,8 +113,9 @@ class Column:
             values = values.clamp(self.low, self.high)
         return values + 0.0  # no negative zero
 
-    def allows(self, value: float) -> bool:
-        return self.low <= value <= self.high and (self.kind != "integer" or value.is_integer())
+    def allows(self, values: Tensor) -> Tensor:
+        whole = values == values.round() if self.kind == "integer" else True
+        return (self.is_split | ((values >= self.low) & (values <= self.high))) & whole
 
     def describe(self) -> str:
         if self.kind == "derived":
@@ -95,6 +124,10 @@ class Column:
             return "binary" if len(self.categories) == 2 else f"{len(self.categories)} categories"
         parts = [f"rounded to {self.step:.6g}" if self.kind == "rounded" else self.kind]
         positive = 0 < self.low <= self.step or (self.low > 0 and not self.step and not self.atoms)
-        parts += ["positive" if positive else f"at least {self.low:.6g}"] * math.isfinite(self.low)
-        parts += [f"at most {self.high:.6g}"] * math.isfinite(self.high)
+        if math.isfinite(self.low):
+            parts.append("positive" if positive else f"at least {self.low:.6g}")
+        if math.isfinite(self.high):
+            parts.append(f"at most {self.high:.6g}")
+        if len(self.atoms) > 3:
+            return ", ".join([*parts, f"heaped at {len(self.atoms)} values"])
         return ", ".join(parts + [f"heaped at {atom:.6g}" for atom in self.atoms])

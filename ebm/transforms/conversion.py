@@ -4,6 +4,7 @@ A cell that the model does not change is never rebuilt from its value: it is car
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -75,6 +76,25 @@ def to_values(schema: "Schema", data: Any) -> Tensor:
     return values
 
 
+def given_values(schema: "Schema", data: Any, optional: list[int] | None = None) -> Tensor:
+    """From a mapping or a frame of some columns; with `optional`, only those may be absent."""
+    data = as_frame(data)
+    if isinstance(data, Mapping):
+        row = np.full((1, len(schema.columns)), np.nan, dtype=object)
+        for j, value in zip(
+            find_columns([*map(str, data)], schema.names), data.values(), strict=True
+        ):
+            row[0, j] = value
+        return to_values(schema, row) if data else torch.from_numpy(row.astype(float))
+    if not hasattr(data, "columns"):
+        return to_values(schema, data)
+    if optional is None:
+        places = dict(enumerate(find_columns([*map(str, data.columns)], schema.names)))
+        data = data.set_axis([schema.names[j] for j in places.values()], axis=1)
+        return to_values(replace(schema, named=True), data.reindex(columns=schema.names))
+    return to_values(schema, data.assign(**{schema.names[j]: math.nan for j in optional}))
+
+
 def _from_frame(schema: "Schema", frame: Any, places: list[int]) -> Tensor:
     parts = zip(schema.columns, schema.cell_types, places, strict=True)
     return torch.stack([_from_series(c, kind, native(frame.iloc[:, j])) for c, kind, j in parts], 1)
@@ -125,7 +145,9 @@ def _cast(kind: CellType, labels: np.ndarray) -> Any:
 def to_array(schema: "Schema", values: Tensor) -> Any:
     if needs_frame(schema):
         return to_frame(schema, values)
-    rows = np.stack([labels_of(c, v) for c, v in zip(schema.columns, values.T, strict=True)], 1)
+    rows = np.stack(
+        [c.numbers(v).numpy() for c, v in zip(schema.columns, values.T, strict=True)], 1
+    )
     return rows.reshape(-1, *schema.shape) if schema.shape else rows
 
 
@@ -141,11 +163,22 @@ def to_frame(schema: "Schema", values: Tensor) -> Any:
 def to_series(schema: "Schema", values: Tensor) -> dict[str, Any]:
     series = {}
     for column, kind, cells in zip(schema.columns, schema.cell_types, values.T, strict=True):
-        labels = labels_of(column, cells)
+        empty = cells.isnan()
+        labels = labels_of(
+            column,
+            cells.nan_to_num(float(cells.nanmedian().nan_to_num())) if empty.any() else cells,
+        )
         if not column.categories:
             labels = kind.clip(labels)
-        series[column.name] = _cast(kind, _narrowed(column, labels))
+        cast = _cast(kind, _narrowed(column, labels))
+        series[column.name] = _with_gaps(cast, empty.numpy()) if empty.any() else cast
     return series
+
+
+def _with_gaps(series: Any, empty: np.ndarray) -> Any:
+    """NumPy's integers and booleans cannot be empty, so they become pandas' own."""
+    plain = isinstance(series.dtype, np.dtype) and series.dtype.kind in "iub"
+    return (series.convert_dtypes() if plain else series).mask(empty)
 
 
 def written_into(schema: "Schema", data: Any, values: Tensor, where: Tensor) -> Any:

@@ -11,9 +11,8 @@ from ebm.transforms.robust import FEWEST_POOLED, pooled_quantile, significant
 FEW_LEVELS = 12
 SIGNIFICANT_DIGITS = 12
 ON_GRID_SHARE, GRID_TOLERANCE, STRAY_SHARE = 0.9, 0.06, 0.02
-ATOM_SHARE, ATOM_CONTRAST, CAP_SHARE, CAP_CONTRAST = 0.05, 6, 0.005, 3
-ATOM_ROWS, MOST_ATOMS = 8, 12
-LARGE_HEAP = 0.15  # from this share of the rows, an atom gets a wide cell with empty margins
+ATOM_ROWS, ATOM_SHARE, MOST_ATOMS = 8, 3e-4, 120
+ATOM_CONTRAST, FEWEST_ON_ATOMS = 2.5, 0.005  # to the grid points nearby; a share of all rows
 
 
 def categorical(name: str, categories: list[str | float | bool]) -> Column:
@@ -21,7 +20,7 @@ def categorical(name: str, categories: list[str | float | bool]) -> Column:
     return Column(name, kind, step=1.0, low=0.0, high=len(categories) - 1.0, categories=categories)
 
 
-def numeric(name: str, values: Tensor, kind: str | None = None) -> Column:
+def numeric(name: str, values: Tensor, kind: str | None = None, as_menu: bool = True) -> Column:
     """Describe a column from its observed values; `kind` overrides the choice."""
     distinct, counts = values.unique(return_counts=True)
     low, high = float(distinct[0]), float(distinct[-1])
@@ -41,7 +40,7 @@ def numeric(name: str, values: Tensor, kind: str | None = None) -> Column:
     # A rare value may be listed only if it is a short code, not one person's figure.
     listable = bool((shared | ((distinct == distinct.round()) & (distinct.abs() < 1000))).all())
     menu = listable and (len(distinct) == 2 or not dense)
-    if kind is None and few and menu:
+    if kind is None and as_menu and few and menu:
         return categorical(name, distinct.tolist())
     if kind == "integer":
         grid, decimals = 1.0, 0
@@ -55,8 +54,12 @@ def numeric(name: str, values: Tensor, kind: str | None = None) -> Column:
             printed if abs(printed - step) < step / 200 else step,
             round(origin, decimals),
         )
-    atoms = [] if few else _atoms(distinct, counts, step)
-    large = bool(atoms) and bool(counts.max() >= LARGE_HEAP * len(values))
+    atoms = [] if few and step else _atoms(distinct, counts, step)
+    # An end that many rows share is where the range stops: no day 32.
+    stops_low, stops_high = (bool(shared[end] and (step or atoms)) for end in (0, -1))
+    if step:
+        stops_low |= _fills_its_end(values - low, step)
+        stops_high |= _fills_its_end(high - values, step)
     floor, ceiling = _natural_bounds(low, high, step, len(values))
     return Column(
         name,
@@ -64,11 +67,11 @@ def numeric(name: str, values: Tensor, kind: str | None = None) -> Column:
         step,
         origin if step else 0.0,
         decimals,
-        low if (few and shared[0]) or low in atoms else floor,
-        high if (few and shared[-1]) or high in atoms else ceiling,
+        low if stops_low else floor,
+        high if stops_high else ceiling,
         atoms,
-        _atom_width(values, step) * (4 if large else 1) if atoms else 0.0,
-        atom_fill=0.5 if large else 1.0,
+        _atom_width(values, step) if atoms else 0.0,
+        is_sharp=bool(atoms) or stops_low or stops_high,
     )
 
 
@@ -113,18 +116,27 @@ def _grid(distinct: Tensor, counts: Tensor) -> float | None:
 
 
 def _atoms(distinct: Tensor, counts: Tensor, step: float) -> list[float]:
-    """Values that are far commoner than any neighbour."""
-    padded = torch.nn.functional.pad(counts, (5, 5)).unfold(0, 11, 1)
-    neighbours = torch.cat([padded[:, :5], padded[:, 6:]], 1)
-    large = counts >= max(ATOM_SHARE * int(counts.sum()), ATOM_ROWS)
-    heaped = large & (counts > (ATOM_CONTRAST * neighbours.amax(1) if step else 0))
-    # A cap is a heap at an end. A gap there parts no other values, so less evidence will do.
-    capped = (counts >= max(CAP_SHARE * int(counts.sum()), ATOM_ROWS)) & (
-        counts > CAP_CONTRAST * neighbours.amax(1)
-    )
-    heaped[[0, -1]] |= capped[[0, -1]]
+    """Values that are far commoner than the points of the grid around them."""
+    rows = int(counts.sum())
+    heaped = counts >= max(ATOM_SHARE * rows, ATOM_ROWS)
+    if step:
+        near = distinct[heaped, None] + step * torch.tensor([-5, -4, -3, -2, -1, 1, 2, 3, 4, 5])
+        found = torch.searchsorted(distinct, near - step / 4).clamp(max=len(distinct) - 1)
+        neighbours = (counts[found] * ((distinct[found] - near).abs() < step / 4)).double()
+        inside = (near > distinct[0] - step / 2) & (near < distinct[-1] + step / 2)
+        usual = neighbours.masked_fill(~inside, math.nan).nanquantile(0.7, dim=1).nan_to_num()
+        heaped[heaped.clone()] = counts[heaped] > ATOM_CONTRAST * usual + 4 * (usual + 1).sqrt()
     chosen = counts.masked_fill(~heaped, 0).topk(min(MOST_ATOMS, int(heaped.sum()))).indices
-    return sorted(distinct[chosen].tolist())
+    return (
+        sorted(distinct[chosen].tolist()) if counts[chosen].sum() >= FEWEST_ON_ATOMS * rows else []
+    )
+
+
+def _fills_its_end(distances: Tensor, step: float) -> bool:
+    """Whether a short grid, such as the days of a year, is as full at this end as anywhere."""
+    span = float(distances.max())
+    near = int((distances <= span / 20).sum())
+    return span < 1000 * step and near >= max(2 * FEWEST_POOLED, len(distances) / 30)
 
 
 def _atom_width(values: Tensor, step: float) -> float:

@@ -1,6 +1,6 @@
 """The invertible map from a table's coordinates x to the network's y, in float64."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ebm.errors import EBMError
 from ebm.tensors import in_chunks
+from ebm.transforms.bins import Bins
 from ebm.transforms.relief import Relief
 from ebm.transforms.robust import pooled_quantile
 from ebm.transforms.support import Chart, Support
@@ -22,8 +23,8 @@ CHUNK_VALUES = 2**16
 class Transform:
     """y = (w(x) − mean) @ matrix, where w maps each column on its own.
 
-    w unfolds the `support` if there is one, standardises, then applies `warp` and `relief` if they
-    are there. `kind` names the stages.
+    w unfolds the `support` or maps columns through their `ranks`, standardises, then applies `warp`
+    and `relief` if they are there. `kind` names the stages.
     """
 
     kind: str
@@ -34,6 +35,7 @@ class Transform:
     mean: Tensor
     matrix: Tensor
     support: Support | None = None
+    ranks: dict[int, Bins] = field(default_factory=dict)  # by axis
 
     @property
     def dim(self) -> int:
@@ -52,6 +54,7 @@ class Transform:
 
         def chunk(rows: Tensor) -> Tensor:
             rows, log_slope = self.support.forward(rows) if self.support else (rows, rows * 0)
+            rows, log_slope = _ranked(self.ranks, rows) if self.ranks else (rows, log_slope)
             w, log_slope = (rows - self.centre) / self.scale, log_slope - self.scale.log()
             for stage in self._stages():
                 w, more = stage.forward(w)
@@ -66,6 +69,11 @@ class Transform:
             for stage in reversed(self._stages()):
                 rows = stage.inverse(rows)
             rows = rows * self.scale + self.centre
+            if self.ranks:
+                columns = enumerate(rows.T)
+                rows = torch.stack(
+                    [self.ranks[j].from_normal(w) if j in self.ranks else w for j, w in columns], 1
+                )
             return self.support.inverse(rows) if self.support else rows
 
         return in_chunks(chunk, w + self.mean, 4 * CHUNK_VALUES // self.dim)
@@ -86,7 +94,8 @@ class Transform:
         return Chart(self.support, self.inverse_matrix * self.scale, shift)
 
     @classmethod
-    def fit(cls, x: Tensor, kind: str) -> "Transform":
+    def fit(cls, x: Tensor, kind: str, ranks: dict[int, Bins] | None = None) -> "Transform":
+        """Only the kinds that warp use `ranks`."""
         if kind not in KINDS:
             raise EBMError(f"Unknown transform {kind!r}; choose from auto, {', '.join(KINDS)}.")
         d = x.shape[1]
@@ -96,6 +105,8 @@ class Transform:
         if kind == "isotropic":
             shift, size = isotropic_moments(x)
             return cls(kind, zeros + shift, zeros + size, None, None, zeros, identity)
+        ranks = ranks if ranks and kind in ("warp", "fine") else {}
+        x = _ranked(ranks, x)[0] if ranks else x
         ordered = x.sort(0).values
         centre, spread = pooled_quantile(ordered, 0.5), x.std(0, correction=0)
         scale = (pooled_quantile(ordered, 0.9) - pooled_quantile(ordered, 0.1)) / 2.56
@@ -108,7 +119,14 @@ class Transform:
             w = relief.forward(w)[0]
         mean, std = w.mean(0), w.std(0).clamp(min=1e-12)
         matrix = identity if kind == "standardize" else _decorrelation((w - mean) / std)
-        return cls(kind, centre, scale, warp, relief, mean, matrix / std[:, None])
+        return cls(kind, centre, scale, warp, relief, mean, matrix / std[:, None], None, ranks)
+
+
+def _ranked(ranks: dict[int, Bins], x: Tensor) -> tuple[Tensor, Tensor]:
+    parts = [
+        ranks[j].to_normal(each) if j in ranks else (each, each * 0) for j, each in enumerate(x.T)
+    ]
+    return torch.stack([w for w, _ in parts], 1), torch.stack([slope for _, slope in parts], 1)
 
 
 def isotropic_moments(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,150 @@
+"""Fit the discrete networks of a table."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ebm.distributions.binned import BinnedModel, Binning
+from ebm.distributions.discrete import Cells, Classes, DiscreteNetwork
+from ebm.distributions.discrete_training import fit_network
+from ebm.tensors import generator_for, in_chunks
+from ebm.transforms.bins import Bins
+from ebm.transforms.robust import FEWEST_POOLED
+from ebm.transforms.schema import Schema
+
+MOST_ROWS, FILLS, FILLING_ROUNDS = 100_000, 4, 4
+MOST_PARENTS, FEWEST_CONFIRMATIONS = 30, 30
+
+
+class Examples(NamedTuple):
+    """Values of all the schema's variables."""
+
+    train: Tensor
+    weights: Tensor
+    held_out: Tensor
+
+    def capped(self) -> "Examples":
+        return Examples(*(each[:MOST_ROWS] for each in self))
+
+
+def fit_discrete_term(
+    schema: Schema, examples: Examples, filled: Examples, seed: int
+) -> BinnedModel | None:
+    """p(discrete variables, gaps | axes); None for a table that has neither.
+
+    `filled` has draws in the gaps on axes. They know nothing of any discrete variable, so they
+    serve only if there is none.
+    """
+    counts = examples.train[:, : len(schema.columns)].isnan().sum(0)
+    gappy = (counts >= FEWEST_POOLED).nonzero()[:, 0].tolist()
+    if not schema.discrete and not gappy:
+        return None
+    flags = [rows[:MOST_ROWS, gappy].isnan().long() for rows in (examples.train, examples.held_out)]
+    examples = (examples if schema.discrete else filled).capped()
+    binning, network = _fit_in_order(schema, examples, len(schema.modelled), flags, seed)
+    return BinnedModel(binning, network, gappy)
+
+
+def fit_without_energy(schema: Schema, examples: Examples, seed: int) -> BinnedModel:
+    """The baseline: every variable binned, and given those before it."""
+    flags = [rows[:MOST_ROWS, :0].long() for rows in (examples.train, examples.held_out)]
+    return BinnedModel(*_fit_in_order(schema, examples.capped(), 0, flags, seed), [])
+
+
+def fit_leave_one_out(schema: Schema, examples: Examples, seed: int) -> BinnedModel:
+    """p(each variable | all the others), which needs no cell to be filled."""
+    examples, generator = examples.capped(), generator_for(seed, "leave one out")
+    binning = _binning(schema, examples)
+    train, held_out = (binning.cells(schema, rows) for rows in (examples.train, examples.held_out))
+    variables = _classes(schema, binning, train, held_out)
+    network = fit_network(variables, 0, True, train, examples.weights, held_out, generator)
+    return BinnedModel(binning, network, [])
+
+
+def _binning(schema: Schema, examples: Examples) -> Binning:
+    order = schema.modelled + schema.discrete
+    bins = [Bins.fit(schema.variables[j], examples.train[:, j], examples.weights) for j in order]
+    return Binning(order, bins)
+
+
+def _fit_in_order(
+    schema: Schema, examples: Examples, first: int, flags: list[Tensor], seed: int
+) -> tuple[Binning, DiscreteNetwork]:
+    binning, generator = _binning(schema, examples), generator_for(seed, "discrete")
+    parts = [binning.cells(schema, rows) for rows in (examples.train, examples.held_out)]
+    variables, weights = _classes(schema, binning, *parts), examples.weights
+    if (parts[0].bins < 0).sum() >= FEWEST_POOLED:
+        filler = fit_leave_one_out(schema, examples, seed).network
+        repeats = max(1, min(FILLS, MOST_ROWS // len(weights)))
+        parts[0] = parts[0].take(rows := torch.arange(len(weights)).repeat(repeats))
+        flags[0], weights = flags[0][rows], weights[rows]
+        parts = [_filled(filler, binning, cells, generator) for cells in parts]
+    for column in flags[0].T:
+        masses = column.bincount(minlength=2).add(0.5).log().log_softmax(0)
+        variables.append(Classes(masses, torch.full((2,), math.nan), torch.ones(2).bool()))
+    train, held_out = (
+        Cells(*(torch.cat([each, more], 1) for each in cells))
+        for cells, more in zip(parts, flags, strict=True)
+    )
+    return binning, fit_network(variables, first, False, train, weights, held_out, generator)
+
+
+def _filled(
+    filler: DiscreteNetwork, binning: Binning, cells: Cells, generator: torch.Generator
+) -> Cells:
+    """Draw the gaps a few at a time, so that each follows those drawn before it."""
+    sizes = torch.tensor([len(bins) for bins in binning.bins])
+
+    def chunk(rows: Tensor) -> Tensor:
+        part = cells.take(rows)
+        # Each gap of a row gets its own turn, as far as the rounds go.
+        turns = (part.bins < 0).cumsum(1) + torch.randint(
+            FILLING_ROUNDS, (len(rows), 1), generator=generator
+        )
+        for turn in range(FILLING_ROUNDS):
+            due = (part.bins < 0) & (turns % FILLING_ROUNDS == turn)
+            drawn = filler.draws(part, sizes, generator)
+            part = Cells(*(torch.where(due, drawn, each) for each in part))
+        return torch.stack(part, 1)
+
+    gappy, filled = (cells.bins < 0).any(1), torch.stack(cells, 1)
+    if gappy.any():
+        filled[gappy] = in_chunks(chunk, gappy.nonzero()[:, 0], max(32, 2**13 // len(sizes)))
+    return Cells(*filled.unbind(1))
+
+
+def _classes(schema: Schema, binning: Binning, train: Cells, held_out: Cells) -> list[Classes]:
+    known, found = torch.cat([train.bins, held_out.bins]), []
+    for place, (j, bins) in enumerate(zip(binning.order, binning.bins, strict=True)):
+        column = schema.variables[j]
+        # Half by mass and half by position, so that a large heap leaves the rest some room.
+        ranks = (bins.masses.cumsum(0) - bins.masses / 2 + torch.linspace(0, 1, len(bins))) / 2
+        seen = train.classes[:, place][train.classes[:, place] >= 0]
+        ties = (seen.bincount(minlength=len(bins) + len(column.ties))[len(bins) :] + 0.5) / len(
+            seen
+        )
+        ranks = torch.cat([ranks * math.nan if column.categories else ranks, ties * math.nan])
+        own = torch.cat([bins.single, ties > 0])
+        lookup = _lookup(known, place, binning) if j in schema.discrete and not column.ties else ()
+        found.append(Classes(torch.cat([bins.masses, ties]).log(), ranks.float(), own, *lookup))
+    return found
+
+
+def _lookup(cells: Tensor, place: int, binning: Binning) -> tuple[int, Tensor] | tuple[()]:
+    """An earlier variable that fixes this one on every row, far beyond chance, and how."""
+    size = len(binning.bins[place])
+    parents = [k for k in range(place) if binning.bins[k].single.sum() >= 2]
+    for parent in parents[-MOST_PARENTS:]:
+        pairs = cells[:, [parent, place]]
+        pairs = pairs[(pairs >= 0).all(1)]
+        distinct = (pairs[:, 0] * size + pairs[:, 1]).unique()
+        keys, agreeing = distinct // size, float(binning.bins[place].masses.square().sum())
+        confirmations = (len(pairs) - len(distinct)) * (1 - agreeing)
+        if len(keys.unique()) == len(keys) and confirmations >= FEWEST_CONFIRMATIONS:
+            lookup = torch.full((len(binning.bins[parent]),), -1).index_put(
+                (keys,), distinct % size
+            )
+            return parent, lookup.masked_fill(~binning.bins[parent].single, -1)
+    return ()
