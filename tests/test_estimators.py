@@ -22,8 +22,9 @@ def small(dim):
     [
         ebm.DensityEstimator(small, transform_kind="whiten", max_steps=2),
         ebm.OutlierDetector(model=small, max_steps=2),
+        ebm.Imputer(small, transform_kind="whiten", max_steps=2),
     ],
-    ids=["density", "detector"],
+    ids=["density", "detector", "imputer"],
 )
 def test_scikit_learns_checks(estimator, monkeypatch):
     monkeypatch.setattr("ebm.transforms.warp.STEPS", 20)  # the checks fit some seventy times

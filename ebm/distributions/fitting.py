@@ -14,6 +14,9 @@ from ebm.transforms.robust import FEWEST_POOLED
 from ebm.transforms.transform import Transform
 
 MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 20_000, 2**24, 2000
+RANKLESS_HANDICAP = (
+    0.5  # nats: a mixture can follow heaps without their ranks, but a network cannot
+)
 MOST_COMPONENTS, MOST_COVARIANCE_VALUES = 48, 2**23
 
 
@@ -47,6 +50,8 @@ def fit_transformed_mixture(
             )
             mixture = _pooled(gmm.fit(y[:n], held_y, weights[:n]), y[:n], weights[:n])
             score = float((mixture.log_prob(held_y) + log_det) @ held_weights)
+            if ranks and not transform.ranks:
+                score -= RANKLESS_HANDICAP * float(held_weights.sum())
             fits.append((score, transform, mixture))
     return max(fits, key=lambda fit: fit[0])[1:]
 

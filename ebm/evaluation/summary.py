@@ -64,7 +64,7 @@ def at_a_glance(metrics: dict[str, Any]) -> list[str]:
         )
         lines.append(
             f"{metrics['closeness']['ebm']:.0%} of samples lie nearer to a training row than to an "
-            "unseen one. About 50% means that they are new rows, and much more that they are copies."
+            "unseen one. About 50% means that they are new; much more, that they are copies."
         )
     if pairs := metrics.get("impossible_pairs"):
         lines.append(

@@ -23,7 +23,7 @@ class Conv(nn.Module):
     """E(y, σ) = ½‖u + r(u, σ) / σ‖² + ½ε‖u‖², with u = y / √(1 + σ²) and r a U-Net.
 
     The U-Net reads the image in strides of `patch` pixels and halves its grid down to 4 × 4, where
-    a dense layer of `dense` units sees all of it. NetworkEnergy i has `widths[i]` channels and `blocks[i]`
+    a dense layer of `dense` units sees all of it. Level i has `widths[i]` channels and `blocks[i]`
     residual blocks; the last entries serve any further levels. r grows at most linearly, so exp(−E)
     is integrable whatever the weights.
 

@@ -119,7 +119,7 @@ def _atoms(distinct: Tensor, counts: Tensor, step: float) -> list[float]:
     """Values that are far commoner than the points of the grid around them."""
     rows = int(counts.sum())
     heaped = counts >= max(ATOM_SHARE * rows, ATOM_ROWS)
-    if step:
+    if step and heaped.any():
         near = distinct[heaped, None] + step * torch.tensor([-5, -4, -3, -2, -1, 1, 2, 3, 4, 5])
         found = torch.searchsorted(distinct, near - step / 4).clamp(max=len(distinct) - 1)
         neighbours = (counts[found] * ((distinct[found] - near).abs() < step / 4)).double()
