@@ -126,17 +126,19 @@ def _two_samples(
         """Trees split along axes, so they are shown the whitened numbers beside the cells."""
         return torch.cat([fidelity.written(schema, values), whitened(values)], 1)
 
-    train, held = whitened(splits.train.values[:MOST_ROWS]), whitened(real)
-    drawn = {name: whitened(values) for name, values in samples.items()}
+    def placed(values: Tensor) -> Tensor:
+        return torch.cat([whitened(values), values[:, schema.discrete].nan_to_num(-1)], 1)
+
+    train, held = placed(splits.train.values[:MOST_ROWS]), whitened(real)
     return {
-        "mmd": {name: metrics.mmd(y, held) for name, y in drawn.items()},
+        "mmd": {name: metrics.mmd(whitened(values), held) for name, values in samples.items()},
         "classifier_accuracy": {
             name: metrics.classifier_accuracy(seen(values), seen(real), seed)
             for name, values in samples.items()
         },
         "nearest_training_row": {
-            name: metrics.nearest_distance(y, train)
-            for name, y in (drawn | {"test_rows": held}).items()
+            name: metrics.nearest_distance(placed(values), train, len(schema.modelled))
+            for name, values in (samples | {"test_rows": real}).items()
         },
         "closeness": {"ebm": fidelity.closeness(schema, splits.train.values, real, samples["ebm"])},
     }

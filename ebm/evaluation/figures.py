@@ -233,7 +233,7 @@ def category_pairs(splits: Splits, samples: Tensor) -> Figure | None:
         scale = LogNorm(1 / POINTS / 2, float(shares(real, i, j).max()))
         image = panel.imshow(np.where(table > 0, table, np.nan), "Blues", scale, aspect="auto")
         down, across = (
-            [_text(fidelity.label(schema, k, v))[:18] for v in common[k].tolist()] for k in (i, j)
+            [_text(fidelity.label(schema, k, v))[:24] for v in common[k].tolist()] for k in (i, j)
         )
         panel.set_yticks(range(len(down)), down, fontsize=8)
         panel.set_xticks(range(len(across)), across, rotation=40, ha="right", fontsize=8)

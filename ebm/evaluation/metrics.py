@@ -45,7 +45,15 @@ def classifier_accuracy(a: Tensor, b: Tensor, seed: int) -> float:
     return float(cross_val_score(trees, rows, labels, cv=min(3, n)).mean())
 
 
-def nearest_distance(rows: Tensor, train: Tensor) -> float:
-    """The median distance from a row to its nearest training row."""
-    nearest = in_chunks(lambda part: torch.cdist(part, train).amin(1), rows, 2**20 // len(train))
-    return float(nearest.median())
+def nearest_distance(rows: Tensor, train: Tensor, axes: int | None = None) -> float:
+    """The median distance from a row to its nearest training row.
+
+    Columns after the first `axes` are discrete, and each that differs adds 1 to the square.
+    """
+    axes = rows.shape[1] if axes is None else axes
+
+    def nearest(part: Tensor) -> Tensor:
+        differing = torch.cdist(part[:, axes:], train[:, axes:], p=0)
+        return (torch.cdist(part[:, :axes], train[:, :axes]).square() + differing).amin(1).sqrt()
+
+    return float(in_chunks(nearest, rows, 2**20 // len(train)).median())

@@ -35,7 +35,7 @@ PAIRS = (
 GAPS = "How often each column is empty, in the data and in samples drawn with gaps=true."
 CHAINS = (
     "Short chains of each local sampler, judged on their worst coordinate. They mix slowly between "
-    "separate modes, which is why samples come by default from walking down the noise ladder."
+    "separate modes, which is why the default sampler does not rest on them."
 )
 
 
