@@ -27,7 +27,9 @@ from ebm.transforms.transform import Transform
 VARIANTS = {
     "default": {},
     "exact": {"loss": "exact"},
-    "dsm": {"loss": "dsm"},
+    "ssm": {"loss": "ssm"},
+    "no_blend": {"anchor": False},
+    "plain": {"loss": "ssm", "noise": "none", "transform_kind": "standardize"},
     "no_relief": {"transform_kind": "warp"},
     "no_warp": {"transform_kind": "whiten"},
     "one_member": {"model": partial(MLP, width=64, depth=8)},
@@ -78,6 +80,7 @@ RIVALS = {
     "warped_gmm": (GMM, "warp"),
     "warped_flow": (Flow, "warp"),
     "fine_gmm": (GMM, "fine"),
+    "fine_flow": (Flow, "fine"),
 }
 
 
@@ -94,7 +97,7 @@ def fit_rival(name, train, seed):
 def fit_ebm(name, train, seed):
     density = ebm.DensityEstimator(random_state=seed, **VARIANTS[name]).fit(train).density_
     log_z, latent = density.log_z, density.latent
-    note = f"{latent.transform.kind} {latent.energy.sigma:.3f} {log_z.method} ±{log_z.stderr:.3f}"
+    note = f"{latent.transform.kind} {latent.network.sigma:.3f} {log_z.method} ±{log_z.stderr:.3f}"
     refuse = lambda x: np.array([math.nan])  # noqa: E731
     return density.log_prob if log_z.converged else refuse, density.sample, log_z.failure or note
 

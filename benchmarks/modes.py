@@ -16,7 +16,7 @@ if __name__ == "__main__":
     for seed in range(3):
         module = plan.build(toy("separated", seed=seed), plan.Plan(seed=seed))
         fit.run(module)
-        model = fit.finish(module)  # never anchored on a mixture, which would know the weights
+        model = fit.finish(module)  # never blended with a mixture, which would know the weights
         mass = np.exp(model.log_prob(grid)) * SPACING**2
         density, samples = (
             mass[grid.sum(1) < 0].sum(),

@@ -12,7 +12,7 @@ seed: 0
 out: null # the run's folder; by default a new one under runs/
 resume: null # a run's folder, to continue it
 transform: auto # or fine, warp, whiten, standardize, none
-anchor: null # retry from a mixture if one clearly wins; by default, unless trainer.max_steps is set
+anchor: null # blend with mixtures where validation gains; by default, unless trainer.max_steps is set
 compile: null # by torch.compile; by default, for a run that is long enough to repay it
 optim:
   _target_: ebm.training.recipe.Optimization

@@ -83,9 +83,12 @@ def test_the_anchored_network_starts_as_its_mixture_and_its_sweeps_are_right(sli
     mixture = Mixture(
         torch.tensor([0.3, 0.7]).double(), factors[:, 0], factors @ factors.mT + torch.eye(3)
     )
-    net = (
-        Anchored(3, 2, 8, 2, 2).double().anchor(mixture.weights, mixture.means, mixture.covariances)
+    net, (variances, turns) = (
+        Anchored(3, 2, 8, 2, 2).double(),
+        torch.linalg.eigh(mixture.covariances),
     )
+    net.log_weights, net.means = mixture.weights.log(), (mixture.means[:, None] @ turns)[:, 0]
+    net.variances, net.axes = variances, turns
     x, sigma = torch.randn(6, 3).double().requires_grad_(), torch.rand(6).double()
     assert (net(x, 0 * sigma) + mixture.log_prob(x)).std() < 0.03
     directions = torch.randn(2, 6, 3).double() if sliced else axes(x)

@@ -66,7 +66,7 @@ def test_a_plain_module_finds_both_peaks(model):
     assert (density.sample(3000, seed=0) < 2.3).mean() == pytest.approx(0.3, abs=0.06)
 
 
-def test_a_network_that_loses_to_a_mixture_gives_way_to_one_anchored_on_it(tmp_path):
+def test_a_network_that_loses_to_a_mixture_is_blended_with_it(tmp_path):
     splits = toy("eight_gaussians", 2000)
     assert kl_from_truth(trained(splits, 16), splits) > 0.5
     ebm.save(tmp_path / "model.ckpt", trained(splits, 16, anchor=True))

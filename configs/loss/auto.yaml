@@ -1,1 +1,1 @@
-_target_: null # ssm for a table, ratio for a binary one, dsm for images
+_target_: null # dsm on a ladder of noise, ssm otherwise, ratio for a binary table

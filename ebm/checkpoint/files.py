@@ -81,7 +81,7 @@ def row_shape(contents: dict[str, Any]) -> tuple[int, ...]:
     stored = contents["model"]
     if contents["kind"] == "images":
         return tuple(stored["mean"].shape)
-    energy = stored["latent"]["energy"]
+    energy = stored["latent"]["network"]
     return tuple(energy.get("shape") or energy["wall"]["centre"].shape)
 
 

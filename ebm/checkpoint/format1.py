@@ -48,7 +48,7 @@ def _real(stored: Stored) -> Stored | None:
             "latent",
             latent,
             transform=transform,
-            energy=_network_energy(latent["level"], plain(decoded(transform).chart)),
+            network=_network_energy(latent["level"], plain(decoded(transform).chart)),
             mixture=_typed("gaussian_mixture", latent["guide"]),
         ),
         normalizer=_typed("log_z", stored["normalizer"]),
@@ -63,7 +63,7 @@ def _binary(stored: Stored) -> Stored | None:
         schema=_schema(stored["schema"]),
         latent={
             TAG: "bit_latent",
-            "energy": _network_energy(stored["level"]),
+            "network": _network_energy(stored["level"]),
             "mixture": _typed("bit_mixture", stored["guide"]),
         },
         normalizer=_typed("log_z", stored["normalizer"]),

@@ -1,4 +1,4 @@
-"""A transform and a mixture fitted quickly, to mixture the training and sampling of an energy."""
+"""A transform and a mixture fitted quickly, from which an energy is trained and sampled."""
 
 from collections.abc import Sequence
 
@@ -14,9 +14,8 @@ from ebm.transforms.robust import FEWEST_POOLED
 from ebm.transforms.transform import Transform
 
 MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 20_000, 2**24, 2000
-RANKLESS_HANDICAP = (
-    0.5  # nats: a mixture can follow heaps without their ranks, but a network cannot
-)
+# In nats: a mixture can follow heaps without their ranks, but a network cannot.
+RANKLESS_HANDICAP = 0.5
 MOST_COMPONENTS, MOST_COVARIANCE_VALUES = 48, 2**23
 
 
@@ -33,9 +32,8 @@ def fit_transformed_mixture(
     transforms = [
         Transform.fit(x, kind, ranks) if isinstance(kind, str) else kind for kind in kinds
     ]
-    if any(
-        each.kind == "warp" for each in transforms
-    ):  # a fine transform that found no relief is the warp again
+    # A fine transform that found no relief is the warp again.
+    if any(each.kind == "warp" for each in transforms):
         transforms = [each for each in transforms if each.kind != "fine" or each.relief]
     held_weights = torch.ones_like(held[:, 0]) if held_weights is None else held_weights
     # Full covariances cost d² a row, so in many dimensions they see fewer rows.
@@ -48,7 +46,9 @@ def fit_transformed_mixture(
             gmm = GMM(
                 None, covariance, restarts=1, max_components=most, tol=4e-3, random_state=seed
             )
-            mixture = _pooled(gmm.fit(y[:n], held_y, weights[:n]), y[:n], weights[:n])
+            gmm.fit(y[:n], held_y, weights[:n])
+            statistics = Statistics(y[:n], weights[:n], covariance == "diag")
+            mixture = pooled(gmm.mixture_, statistics, gmm.ridge_ * gmm.scale_**2)
             score = float((mixture.log_prob(held_y) + log_det) @ held_weights)
             if ranks and not transform.ranks:
                 score -= RANKLESS_HANDICAP * float(held_weights.sum())
@@ -62,14 +62,13 @@ def crowded(shares: Tensor) -> Tensor:
     return (support >= FEWEST_POOLED) | (torch.arange(len(support)) == support.argmax())
 
 
-def _pooled(gmm: GMM, y: Tensor, weights: Tensor) -> Mixture:
+def pooled(mixture: Mixture, statistics: Statistics, ridge: float | Tensor) -> Mixture:
     """The mixture without the components that sit on a few rows, after one more step of EM."""
-    mixture = gmm.mixture_
+    y, weights = statistics.x, statistics.weights
     while not (kept := crowded(mixture.log_joint(y).softmax(1) * weights[:, None])).all():
         shares = mixture.weights[kept]
         mixture = Mixture(shares / shares.sum(), mixture.means[kept], mixture.covariances[kept])
-    statistics = Statistics(y, weights, gmm.covariance_ == "diag")
-    return em_step(statistics, mixture, gmm.ridge_ * gmm.scale_**2)[0]
+    return em_step(statistics, mixture, ridge)[0]
 
 
 def fit_bit_mixture(x: Tensor, held: Tensor, seed: int | None) -> BitMixture:

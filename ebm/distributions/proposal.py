@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
 from ebm.derivatives import Derivatives, EnergyFunction
+from ebm.derivatives import energy as value_of
 from ebm.distributions.mixture import Mixture
 from ebm.operations import Sum
 from ebm.tensors import in_chunks, normal_like, uniform_like
@@ -35,6 +36,7 @@ class HeavyTailed:
     """
 
     mixture: Mixture
+    heavy_share: float = HEAVY_SHARE
 
     @property
     def dim(self) -> int:
@@ -43,8 +45,8 @@ class HeavyTailed:
     def _terms(self, squared: Tensor) -> tuple[Tensor, Tensor]:
         """log q(x, k) from the Gaussian and the t, given squared Mahalanobis distances."""
         d, scales = self.mixture.dim, self.mixture.log_scales
-        light = math.log(1 - HEAVY_SHARE) - d / 2 * math.log(2 * math.pi)
-        heavy = math.log(HEAVY_SHARE) - d / 2 * math.log(FREEDOM * math.pi)
+        light = math.log(1 - self.heavy_share) - d / 2 * math.log(2 * math.pi)
+        heavy = math.log(self.heavy_share) - d / 2 * math.log(FREEDOM * math.pi)
         heavy += math.lgamma((FREEDOM + d) / 2) - math.lgamma(FREEDOM / 2)
         tail = (squared.float() / FREEDOM + 1).log() * ((FREEDOM + d) / 2)
         return (scales + light - squared / 2).float(), (scales + heavy).float() - tail
@@ -73,8 +75,15 @@ class HeavyTailed:
             .square()
             .mean(1, keepdim=True)
         )
-        heavy = uniform_like(chi_squared, generator) < HEAVY_SHARE
+        heavy = uniform_like(chi_squared, generator) < self.heavy_share
         return self.mixture.sample(n, generator, torch.where(heavy, chi_squared.rsqrt(), 1)).float()
+
+
+def log_ratio(energy: EnergyFunction, proposal: Proposal, x: Tensor) -> Tensor:
+    """The log importance weights log(exp(−E) / q). An energy made from q may know them sooner."""
+    if getattr(energy, "proposal", None) is proposal:
+        return cast(Tensor, energy.log_weights(x))  # type: ignore[attr-defined]
+    return proposal(x) - value_of(energy, x)
 
 
 def bridge(start: EnergyFunction, end: EnergyFunction, temperatures: int) -> list[EnergyFunction]:

@@ -158,7 +158,7 @@ def marginals(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
             places = real.long().bincount(minlength=len(column.categories)).argsort(descending=True)
             ranks = places.argsort().clamp(max=MOST_CATEGORIES)
             real, drawn = ranks[real.long()], {n: ranks[cells.long()] for n, cells in drawn.items()}
-            names = [_text(column.categories[k])[:12] for k in places[:MOST_CATEGORIES].tolist()]
+            names = [_text(column.categories[k])[:18] for k in places[:MOST_CATEGORIES].tolist()]
             names += ["others"] if len(places) > MOST_CATEGORIES else []
             bins, span = len(names), (-0.5, len(names) - 0.5)
             panel.set_xticks(range(bins), names, rotation=90 if bins > 3 else 0, fontsize=8)

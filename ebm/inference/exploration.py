@@ -76,7 +76,7 @@ def _ladder(
     start: HeavyTailed, prior: TablePrior, weight: float, rest: list[tuple[float, EnergyFunction]]
 ) -> Path:
     """The prior's noise falls while the other terms, and its own weight, are brought in."""
-    low = prior.latent.energy.sigma
+    low = prior.latent.network.sigma
     top = prior.latent.top_sigma or low
 
     def at(t: float) -> EnergyFunction:

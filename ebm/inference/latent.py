@@ -15,14 +15,18 @@ from ebm.inference import gaps
 from ebm.inference.conditional import Conditional
 from ebm.inference.gaps import Noise
 from ebm.nets.anchored import Anchored
+from ebm.nets.blend import Blend
 from ebm.nets.network_energy import NetworkEnergy
 from ebm.normalizer import LogZ, binary_log_z, explored_log_z
+from ebm.normalizer.importance import by_importance
 from ebm.operations import affine
 from ebm.samplers import Gibbs, Ladder
 from ebm.samplers.strategies import Sampler, Target
+from ebm.tensors import generator_for
 from ebm.transforms.transform import Transform
 
 CHUNK_VALUES = 2**22
+BLENDED_HEAVY_SHARE = 0.1
 
 
 class _Axes:
@@ -53,13 +57,22 @@ class Latent(_Axes):
     """p(x) = exp(−E(y)) · |det ∂y/∂x| / Z, with y = transform(x)."""
 
     transform: Transform
-    energy: NetworkEnergy
+    network: NetworkEnergy
     mixture: Mixture  # close to the density, over y
     top_sigma: float | None  # the top of the noise ladder, if there was one
+    share: float = 0.0  # of the mixture in the energy
     kind = "real"
 
     @cached_property
+    def energy(self) -> NetworkEnergy | Blend:
+        if not self.share:
+            return self.network
+        return Blend(self.network, HeavyTailed(self.mixture, BLENDED_HEAVY_SHARE), self.share)
+
+    @cached_property
     def target(self) -> Target:
+        if isinstance(self.energy, Blend):  # so near to its mixture that it needs no ladder
+            return Target(self.energy, self.energy.proposal)
         return Target(self.energy, HeavyTailed(self.mixture), self.top_sigma)
 
     @cached_property
@@ -69,16 +82,21 @@ class Latent(_Axes):
 
     @cached_property
     def precise(self) -> "Latent":
-        return replace(self, energy=self.energy.precise())
+        return replace(self, network=self.network.precise())
 
     @property
     def setting(self) -> str:
         if self.transform.support:
             return "scaled columns"
-        start = ", started from a GMM" if isinstance(self.energy.net, Anchored) else ""
-        return f"sigma {self.energy.sigma:.2g}, transform {self.transform.kind}{start}"
+        start = ", started from a GMM" if isinstance(self.network.net, Anchored) else ""
+        start = f", {self.share:.0%} from mixtures" if self.share else start
+        return f"sigma {self.network.sigma:.2g}, transform {self.transform.kind}{start}"
 
     def estimate_log_z(self, seed: int) -> LogZ:
+        if self.share:
+            direct = by_importance(*self.target[:2], generator_for(seed, "normalizer"))
+            if direct.converged:
+                return direct
         return explored_log_z(self.target, self.mixture, seed)
 
     def log_density(self, x: Tensor) -> Tensor:
@@ -134,13 +152,17 @@ class Latent(_Axes):
 class BitLatent(_Axes):
     """p(x) = exp(−E(x)) / Z, over rows of zeros and ones."""
 
-    energy: NetworkEnergy
+    network: NetworkEnergy
     mixture: BitMixture
     kind, setting, gap_draws = "binary", "", 128
 
+    @property
+    def energy(self) -> NetworkEnergy:
+        return self.network
+
     @cached_property
     def precise(self) -> "BitLatent":
-        return replace(self, energy=self.energy.precise())
+        return replace(self, network=self.network.precise())
 
     def estimate_log_z(self, seed: int) -> LogZ:
         return binary_log_z(self.energy, self.mixture, seed)

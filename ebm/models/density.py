@@ -136,7 +136,7 @@ class Density:
             )
         fixed = torch.full((len(axes),), math.nan, dtype=torch.float64)
         prior = TablePrior(self.schema, latent, log_z.value if log_z.converged else 0.0, fixed)
-        return Energy(prior, latent.energy.shape or [len(axes)], [column.name for column in axes])
+        return Energy(prior, latent.network.shape or [len(axes)], [column.name for column in axes])
 
     def sample(
         self,
@@ -261,11 +261,11 @@ class Density:
     def features(self, x: Any) -> np.ndarray:
         """The last hidden layer of the energy's network for each row."""
         latent = self._real("features")
-        hidden = getattr(latent.energy.net, "features", None)
+        hidden = getattr(latent.network.net, "features", None)
         if hidden is None:
-            raise EBMError(f"{type(latent.energy.net).__name__} has no features(x, sigma) method.")
+            raise EBMError(f"{type(latent.network.net).__name__} has no features(x, sigma) method.")
         y = latent.transform.forward(self._filled(x))[0]
-        return in_chunks(lambda rows: hidden(*latent.energy.inputs(rows)), y, CHUNK_ROWS).numpy()
+        return in_chunks(lambda rows: hidden(*latent.network.inputs(rows)), y, CHUNK_ROWS).numpy()
 
     def _filled(self, x: Any) -> Tensor:
         return self._real("axes").filled_centrally(self.schema.encode(self._variables(x)))

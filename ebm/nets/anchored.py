@@ -1,4 +1,4 @@
-"""A network that starts from a Gaussian mixture rather than from one Gaussian."""
+"""A network that starts from a Gaussian mixture. Only checkpoints of format 1 hold one."""
 
 from typing import Any
 
@@ -32,14 +32,6 @@ class Anchored(nn.Module):
         self.register_buffer("means", torch.zeros(components, dim))
         self.register_buffer("variances", torch.ones(components, dim))
         self.register_buffer("axes", torch.eye(dim).repeat(components, 1, 1))
-
-    def anchor(self, weights: Tensor, means: Tensor, covariances: Tensor) -> "Anchored":
-        variances, axes = torch.linalg.eigh(covariances)
-        self.log_weights.copy_(weights.log())
-        self.means.copy_((means[:, None] @ axes)[:, 0])
-        self.variances.copy_(variances)
-        self.axes.copy_(axes)
-        return self
 
     def _rotated(self, y: Tensor) -> Tensor:
         """(..., d) to (..., components, d), along each component's axes."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ebm.derivatives import EnergyFunction
 from ebm.distributions.gmm import GMM
-from ebm.distributions.proposal import HeavyTailed, Proposal
+from ebm.distributions.proposal import HeavyTailed, Proposal, log_ratio
 from ebm.nets.network_energy import CHUNK_ROWS
 from ebm.normalizer.estimate import LogZ
 from ebm.samplers.chains import effective_size, run_chains
@@ -50,7 +50,7 @@ def pareto_k(log_weights: Tensor) -> float:
 
 
 def importance_log_weights(energy: EnergyFunction, proposal: Proposal, x: Tensor) -> Tensor:
-    return proposal(x).double() - in_chunks(energy, x, CHUNK_ROWS)
+    return in_chunks(lambda rows: log_ratio(energy, proposal, rows), x, 4 * CHUNK_ROWS).double()
 
 
 def patched(

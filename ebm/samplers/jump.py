@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ebm.derivatives import EnergyFunction
-from ebm.derivatives import energy as value_of
-from ebm.distributions.proposal import Proposal
+from ebm.distributions.proposal import Proposal, log_ratio
 from ebm.samplers.mala import MALA
 from ebm.samplers.state import State, acceptance
 from ebm.tensors import uniform_like
@@ -24,7 +23,7 @@ class Jump:
         """The draws do not depend on the state, so all tries share one pass, with no gradient."""
         x, n = state.x, len(state.x)
         drawn = self.proposal.sample(self.tries * n, generator).to(x)
-        gains = self.proposal(drawn) - value_of(energy, drawn)
+        gains = log_ratio(energy, self.proposal, drawn)
         held = self.proposal(x) - state.value
         for rows, gain in zip(drawn.split(n), gains.split(n), strict=True):
             moves = uniform_like(gain, generator) < acceptance(gain - held)

@@ -27,9 +27,7 @@ LOWEST_RUNG, MOST_UNRENEWED = 0.01, 0.01
 class Target(NamedTuple):
     energy: EnergyFunction
     proposal: Proposal
-    top_sigma: float | None = (
-        None  # set if `energy` is a NetworkEnergy of a network trained on a ladder
-    )
+    top_sigma: float | None = None  # of the noise ladder, if the energy was trained on one
 
 
 @runtime_checkable

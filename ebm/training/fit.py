@@ -4,7 +4,6 @@ import logging
 import math
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import lightning
@@ -13,21 +12,17 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import Checkpoint
 
 from ebm.errors import EBMError
-from ebm.nets import MLP
-from ebm.nets.anchored import Anchored
 from ebm.tensors import seeded
-from ebm.training.acceleration import FastPath
 from ebm.training.environment import restoring_signals, without_lightning_chatter
 from ebm.training.processes import ProcessGroup, StopRequests, layout
 from ebm.training.progress import ProgressBar
 from ebm.training.recipe import reading_sigmas
 from ebm.training.run import RunModule
 from ebm.training.tables import RealProblem
-from ebm.training.validation import FINAL_DRAWS
 
 log = logging.getLogger(__name__)
 
-CLEAR_LEAD, COLLAPSE = 0.05, 5.0
+COLLAPSE = 5.0
 REFUSED = {
     **dict.fromkeys(
         (
@@ -114,31 +109,6 @@ def run(module: RunModule, callbacks: Sequence[lightning.Callback] = (), **optio
         raise KeyboardInterrupt
 
 
-def _or_anchored(module: RunModule) -> RunModule:
-    """If the data really are a few Gaussians, no network learnt from scratch will match a mixture.
-
-    Where validation says so, train a second that starts from the mixture, and keep the better.
-    """
-    net, problem = module.net, module.problem
-    if type(net) is not MLP or not module.ladder or not isinstance(problem, RealProblem):
-        return module
-    mixture, held = problem.mixture, problem.validator([], 0, draws=1)
-    lead = held.rows.mean(held.log_det + mixture.log_prob(held.y.double())) - module.kept.value
-    if not lead > CLEAR_LEAD:
-        return module
-    log.info("A mixture leads by %.2f nats, so a second network starts from it.", lead)
-    with seeded(module.schedule.seed):
-        anchored = Anchored(components=len(mixture.weights), **net.arguments)
-    anchored.anchor(mixture.weights, mixture.means, mixture.covariances)
-    steps = math.ceil(module.schedule.steps / 8)
-    short = replace(module.schedule, steps=steps, steps_between_validations=math.ceil(steps / 4))
-    second = RunModule(
-        problem, anchored, module.loss, module.noise, short, FastPath(), ProcessGroup()
-    )
-    run(second, accelerator="cpu")
-    return max(module, second, key=lambda each: each.kept.merit)
-
-
 def finish(module: RunModule, anchor: bool = False, device: Any = "cpu") -> Any:
     """The model of the best weights. Only an image model is left on `device`."""
     assert module.latest is not None
@@ -154,15 +124,13 @@ def finish(module: RunModule, anchor: bool = False, device: Any = "cpu") -> Any:
         )
     if module.best_step == 0:
         log.warning("No step improved on the untrained network, so that is the one kept.")
-    module = _or_anchored(module) if anchor else module
     net = module.averaged.to(device if module.problem.splits.kind == "images" else "cpu")
     net.load_state_dict(module.best_weights)
-    problem, sigma, sigmas = (
-        module.problem,
-        module.kept.sigma,
-        reading_sigmas(module.noise, module.loss),
-    )
-    if isinstance(problem, RealProblem) and len(sigmas) > 1:
-        sigma = problem.validator(sigmas, module.schedule.seed, FINAL_DRAWS)(net, sigma).sigma
-    problem.calibrate(model := problem.model(net, sigma, module.ladder))
+    problem = module.problem
+    if isinstance(problem, RealProblem):
+        sigmas, seed = reading_sigmas(module.noise, module.loss), module.schedule.seed
+        model: Any = problem.final_model(net, module.kept, sigmas, module.ladder, anchor, seed)
+    else:
+        model = problem.model(net, module.kept.sigma, module.ladder)
+    problem.calibrate(model)
     return model

@@ -14,6 +14,7 @@ from ebm.arguments import wanted
 from ebm.data.images import ImageSplits
 from ebm.data.splits import Splits
 from ebm.errors import EBMError
+from ebm.losses import DenoisingScoreMatching
 from ebm.losses.noise import FixedNoise, Noise, NoiseLadder, NoNoise
 from ebm.losses.objective import Objective
 from ebm.nets import MLP, Conv, make_network
@@ -74,7 +75,11 @@ def build(
     """`preprocessing` is a stored run's, from `checkpoint.preprocessing_from`."""
     processes, (kind, model_name, _, _) = processes or ProcessGroup(), KINDS[splits.kind]
     model = catalog.named("model", model_name) if plan.model is None else plan.model
-    loss = _suitable_loss(plan.loss, splits.kind)
+    # Where the built-in network climbs a ladder, denoising fits as well or better, and is quicker.
+    denoises = kind is RealProblem and model is MLP and isinstance(plan.noise, NoiseLadder | None)
+    loss = _suitable_loss(
+        plan.loss or (DenoisingScoreMatching() if denoises else None), splits.kind
+    )
     noise = _suitable_noise(plan.noise, loss, model, splits.kind)
     if kind is not RealProblem and plan.transform not in ("auto", "none"):
         raise EBMError(f"transform={plan.transform} does not apply to {KINDS[splits.kind][3]}.")

@@ -22,10 +22,13 @@ from ebm.inference.latent import BitLatent, Latent
 from ebm.losses import NoiseLadder, NonNegativeScoreMatching
 from ebm.losses.objective import Objective
 from ebm.models.density import Density
+from ebm.nets import MLP
 from ebm.nets.network_energy import NetworkEnergy, Wall
 from ebm.samplers import MALA, WithPairs
 from ebm.tensors import generator_for, in_chunks, uniform_like
+from ebm.training.blending import blended
 from ebm.training.feeds import Feed, Pooled, Resident
+from ebm.training.problem import Validation
 from ebm.training.processes import ProcessGroup
 from ebm.training.recipe import Recipe, noise_floor, table_ladder
 from ebm.training.validation import DRAWS, FINAL_DRAWS, LikelihoodValidator
@@ -201,6 +204,29 @@ class RealProblem(_Table):
         return Density(
             self.splits.schema, latent, len(self.rows), discrete=self.preprocessing.discrete
         )
+
+    def final_model(
+        self,
+        net: nn.Module,
+        kept: Validation,
+        sigmas: list[float],
+        ladder: NoiseLadder | None,
+        anchor: bool,
+        seed: int,
+    ) -> Density:
+        """Read at the best σ and, with `anchor`, blended with mixtures where that gains."""
+        if len(sigmas) == 1:
+            return self.model(net, kept.sigma, ladder)
+        # Mixtures would break a symmetry, and muddy the results of a network of the user's own.
+        blends = anchor and type(net) is MLP and not self.splits.schema.shape
+        validator = self.validator(sigmas, seed, DRAWS if blends else FINAL_DRAWS)
+        kept = kept if blends else validator(net, kept.sigma)
+        model = self.model(net, kept.sigma, ladder)
+        if blends:
+            merit = kept.merit - validator.rows.mean(validator.log_det)
+            splits = replace(self.splits, val=validator.rows)
+            model.latent = blended(cast(Latent, model.latent), splits, sigmas, merit, seed)
+        return model
 
 
 def _discrete_term(splits: Splits, seed: int) -> BinnedModel | None:
