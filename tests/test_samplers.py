@@ -22,6 +22,7 @@ from ebm.samplers import (
     strategies,
 )
 from ebm.samplers.chains import resample
+from ebm.samplers.rejection import Rejection
 from ebm.samplers.strategies import Target
 from ebm.tensors import generator_for
 
@@ -104,3 +105,23 @@ def test_guided_chains_find_the_weights_of_modes_that_the_proposal_has_wrong():
     kernel = Guided(HeavyTailed(two_modes(0.4)))
     draws = run_chains(lambda x: -truth.log_prob(x), start, kernel, 10, 20, seed=0).draws
     assert (draws < 0).double().mean() == pytest.approx(0.8, abs=0.02)
+
+
+def two_modes(weight):
+    weights, means = torch.tensor([weight, 1 - weight]), torch.tensor([[-4.0, 0.0], [4.0, 0.0]])
+    return Mixture(weights.double(), means.double(), torch.eye(2).double().repeat(2, 1, 1))
+
+
+def test_rejection_corrects_its_proposal_without_a_chain(monkeypatch):
+    monkeypatch.setattr(Ladder, "draw", Mock(side_effect=AssertionError))
+    target = Target(lambda x: -two_modes(0.8).log_prob(x.double()), HeavyTailed(two_modes(0.4)))
+    x = Rejection(log_z=0.0).draw(target, 20_000, generator_for(0))
+    assert len(x.unique(dim=0)) == 20_000
+    assert float((x[:, 0] < 0).float().mean()) == pytest.approx(0.8, abs=0.015)
+    assert float(x[:, 1].var()) == pytest.approx(1, abs=0.05)
+
+
+def test_rejection_gives_way_when_its_proposal_misses_mass(monkeypatch):
+    monkeypatch.setattr(Ladder, "draw", ladder := Mock())
+    target = Target(lambda x: -two_modes(0.8).log_prob(x.double()), HeavyTailed(two_modes(0.8)))
+    assert Rejection(log_z=0.3).draw(target, 10, generator_for(0)) is ladder.return_value

@@ -23,6 +23,7 @@ from ebm.inference.outliers import OutlierRule, fit_outlier_rule
 from ebm.inference.priors import TablePrior
 from ebm.inference.sampling import sample_each, sample_many
 from ebm.normalizer import LogZ
+from ebm.samplers.rejection import Rejection
 from ebm.samplers.strategies import Sampler
 from ebm.tensors import generator_for, in_chunks, sample_count
 from ebm.transforms.conversion import given_values
@@ -170,6 +171,9 @@ class Density:
         generator, fixed = generator_for(seed), self._fixed({} if given is None else given)
         if given is None or isinstance(given, Mapping):
             count = sample_count(1 if n is None else n)
+            known = self.normalizer and self.normalizer.converged and self.kind == "real"
+            if self.normalizer and known and sampler is None and fixed.isnan().all():
+                sampler = Rejection(self.normalizer.value)
             values = sample_many(self.joint, fixed, count, sampler, generator)
         elif n not in (None, len(fixed)) or sampler is not None:
             raise EBMError("A DataFrame of conditions gets one sample a row; give no n or sampler.")
