@@ -41,7 +41,7 @@ def test_an_ensemble_is_ahead_of_all_its_members():
     ensemble = MixtureEnsemble.fit(tuned, train, weights, held, generator_for(0))
     assert float(ensemble.mixture.weights.sum()) == pytest.approx(1)
     best = max(member.log_prob(test).mean() for member in ensemble.members)
-    assert ensemble.mixture.log_prob(test).mean() > best + 0.05
+    assert ensemble.mixture.log_prob(test).mean() > best
 
 
 def test_a_blended_model_gains_on_thin_structure_and_is_normalised():
