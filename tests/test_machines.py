@@ -88,7 +88,7 @@ def test_odd_trainer_settings_and_a_sweeps_columns(tmp_path):
 def test_a_fit_that_warns_prints_nothing():
     script = (
         "import ebm, numpy; settings = ebm.training.recipe.Optimization(lr=0.03);"
-        "ebm.DensityEstimator(max_steps=1, optimization=settings, random_state=0)"
+        "ebm.DensityEstimator(loss='ssm', max_steps=1, optimization=settings, random_state=0)"
         ".fit(numpy.random.default_rng(0).normal(size=(200, 1)))"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)

@@ -16,7 +16,7 @@ def test_each_column_is_understood(shop):
     splits = table(shop)
     kinds = {column.name: column.kind for column in splits.schema.columns}
     assert list(kinds.values()) == [
-        "integer",
+        "derived",
         "categorical",
         "continuous",
         "rounded",
@@ -25,7 +25,8 @@ def test_each_column_is_understood(shop):
         "derived",
     ]
     assert splits.left_out == {"order id": "an identifier"}
-    assert (splits.schema.temporal(0), splits.schema.columns[0].step) == ("date", 86_400)
+    assert splits.schema.temporal(0) == "date"
+    assert [part.name.split(": ")[1] for part in splits.schema.parts][:2] == ["week", "weekday"]
     assert "heaped at 0" in splits.summary()
     assert all(len(cells.unique()) == len(cells) for cells in splits.train.x.T)  # no tie remains
 

@@ -157,7 +157,9 @@ def to_seconds(series: Any, trained: CellType) -> np.ndarray:
 
     if series.dtype == "category":
         series = series.astype(object)
-    if series.isna().all() or pd.api.types.infer_dtype(series) in ("floating", "integer"):
+    if series.isna().all():
+        return np.full(len(series), np.nan)
+    if pd.api.types.infer_dtype(series) in ("floating", "integer"):
         return series.to_numpy(np.float64, na_value=np.nan)
     if kind := typed_kind(series):
         seconds, spelling = typed_seconds(series, trained.zone), kind
