@@ -14,6 +14,7 @@ from ebm.inference.completion import Joint
 from ebm.transforms.transform import Transform
 
 MOST_ROWS = 50_000
+MOST_BINNED_AXES = 64  # beyond this the binned network takes minutes, and bins lose far too much
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ class Baselines:
         if splits.kind == "binary":
             return cls(splits, _fit_on_bits(splits, seed), None)
         schema = splits.schema
-        binned = fit_without_energy(schema, splits.examples, seed) if schema.discrete else None
+        wanted = schema.discrete and len(schema.modelled) <= MOST_BINNED_AXES
+        binned = fit_without_energy(schema, splits.examples, seed) if wanted else None
         return cls(splits, _fit_on_axes(splits, transform, seed), binned)
 
     @property
