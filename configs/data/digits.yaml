@@ -1,2 +1,3 @@
 _target_: ebm.data.images.digits
+conditional: false # model each image given its label
 seed: ${seed}

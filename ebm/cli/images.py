@@ -31,18 +31,15 @@ def _check_new_folder(out: Path) -> None:
         raise EBMError(f"{out} already holds files; choose another out=.")
 
 
-def write_samples(
-    out: Path, model: ImageModel, n: int, seed: int | None, sampler: Any, given: Any
-) -> None:
-    if given:
-        raise EBMError("given.* fixes a table's columns. To complete images, use ebm impute.")
+def write_samples(out: Path, model: ImageModel, n: int, **options: Any) -> None:
+    """`options` are those of `ImageModel.sample`."""
     if out.suffix.lower() == ".png":
         if n * model.mean[0].numel() > MOST_GRID_PIXELS:
             raise EBMError(f"{n} images are too many for one grid; give out= a folder.")
-        grid = pictures.tiled(model.sample(n, seed, sampler))
+        grid = pictures.tiled(model.sample(n, **options))
         return pictures.write_png(out, pictures.to_image(grid))
     _check_new_folder(out)
-    for number, x in enumerate(model.sample(n, seed, sampler)):
+    for number, x in enumerate(model.sample(n, **options)):
         pictures.write_png(out / f"{number:0{len(str(n))}}.png", pictures.to_image(x))
 
 

@@ -22,10 +22,13 @@ def run(settings: Settings) -> None:
     if not isinstance(settings["gaps"], bool) or (settings["gaps"] and opened.has_images):
         raise EBMError("gaps must be true or false, and only a table can have them.")
     seed = None if settings["seed"] is None else objects.whole_number(settings, "seed")
+    if settings["guidance"] is not None and not opened.has_images:
+        raise EBMError("guidance applies only to images, with given.label=.")
     if opened.has_images:
         from ebm.cli.images import write_samples
 
-        write_samples(out, model, n, seed, sampler, settings["given"])
+        given, guidance = settings["given"], settings["guidance"]
+        write_samples(out, model, n, seed=seed, sampler=sampler, given=given, guidance=guidance)
     else:
         # A generator, so that a wrong file name is refused before any sampling.
         frames = (

@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -36,9 +37,10 @@ class ImageSplits:
     train: Tensor  # indices, in random order, as are the next two
     val: Tensor
     test: Tensor
-    labels: Tensor | None  # used only to train the network that judges samples
+    labels: Tensor | None  # they train the network that judges samples, and a conditional energy
     notes: list[str] = field(default_factory=list)
     bits: int | None = None  # that a folder's 16-bit files use
+    classes: list[str] = field(default_factory=list)  # the labels' names, if the run is conditional
     kind = "images"
 
     @property
@@ -52,12 +54,16 @@ class ImageSplits:
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.pixels.data)
         digest.update(self.train.numpy().tobytes())
+        if self.classes and self.labels is not None:
+            digest.update(self.labels.numpy().tobytes())
         return digest.hexdigest()
 
     def summary(self) -> str:
         channels, height, width = self.shape
         counts = f"{len(self.train)} training, {len(self.val)} validation, {len(self.test)} test"
         look = f"height {height} and width {width}, {'grey' if channels == 1 else 'colour'}"
+        if self.classes:
+            look += f", given one of {len(self.classes)} labels"
         return "\n".join([f"{counts} images of {look}", *self.notes])
 
 
@@ -80,7 +86,21 @@ def _split(
     return ImageSplits(pixels, train, val, test, labels, notes or [])
 
 
-def public(name: str, root: str = "data", seed: int = 0) -> ImageSplits:
+def _conditioned(splits: ImageSplits, names: Iterable[Any], conditional: bool) -> ImageSplits:
+    if not isinstance(conditional, bool):
+        raise EBMError(f"data.conditional must be true or false, not {conditional!r}.")
+    if not conditional:
+        return splits
+    classes = [str(name) for name in names]
+    if splits.labels is None or len(classes) < 2:
+        raise EBMError("data.conditional=true needs two or more subfolders, one for each label.")
+    counts = splits.labels[splits.train].bincount(minlength=len(classes))
+    if not counts.all():
+        raise EBMError(f"No training image has the label {classes[int(counts.argmin())]!r}.")
+    return replace(splits, classes=classes)
+
+
+def public(name: str, root: str = "data", seed: int = 0, conditional: bool = False) -> ImageSplits:
     """One of torchvision's sets, with its own test images. It is downloaded if absent."""
     from torchvision import datasets
 
@@ -103,16 +123,17 @@ def public(name: str, root: str = "data", seed: int = 0) -> ImageSplits:
     pixels = np.concatenate([np.asarray(part.data) for part in parts])
     pixels = pixels[:, None] if pixels.ndim == 3 else pixels.transpose(0, 3, 1, 2)
     labels = np.concatenate([np.asarray(part.targets) for part in parts])
-    return _split(np.ascontiguousarray(pixels), labels, seed, len(parts[1]))
+    splits = _split(np.ascontiguousarray(pixels), labels, seed, len(parts[1]))
+    return _conditioned(splits, np.unique(labels), conditional)
 
 
-def digits(seed: int = 0) -> ImageSplits:
+def digits(seed: int = 0, conditional: bool = False) -> ImageSplits:
     """scikit-learn's 1,797 digits of 8 × 8 pixels."""
     from sklearn.datasets import load_digits
 
     found = load_digits()
     pixels = (found.images[:, None] * (255 / 16)).round().astype(np.uint8, order="C")
-    return _split(pixels, found.target, seed)
+    return _conditioned(_split(pixels, found.target, seed), found.target_names, conditional)
 
 
 def folder(
@@ -122,6 +143,7 @@ def folder(
     colour: bool | None = None,
     seed: int = 0,
     bits: int | None = None,
+    conditional: bool = False,
 ) -> ImageSplits:
     """Each file is decoded once, into a temporary file that is mapped, not held in memory."""
     if path is None:
@@ -163,8 +185,9 @@ def folder(
             raise EBMError(" ".join([f"{count}; at least {FEWEST_IMAGES} are needed.", *notes[:3]]))
         stored = np.memmap(cache, np.uint8, "r", shape=(len(kept), *shape))
     names, labels = np.unique([everything[i].parent.name for i in kept], return_inverse=True)
-    classes = labels if 1 < len(names) <= len(kept) / 20 else None
-    return replace(_split(stored, classes, seed, tested, notes), bits=bits)
+    classes = labels if conditional or 1 < len(names) <= len(kept) / 20 else None
+    splits = replace(_split(stored, classes, seed, tested, notes), bits=bits)
+    return _conditioned(splits, names, conditional)
 
 
 def _shape(files: list[Path], size: Any, colour: bool | None) -> tuple[int, int, int]:

@@ -16,12 +16,14 @@ from ebm.evaluation.metrics import standard_error
 from ebm.evaluation.results import Results
 from ebm.models.images import ImageModel
 from ebm.normalizer.flow import STEPS, flow_log_density
-from ebm.tensors import generator_for, normal_like, uniform_like
+from ebm.operations import Bound
+from ebm.tensors import generator_for, moved, normal_like, uniform_like
 
 SIGMA, LEVELS, SHOWN = 0.3, 255, 12
 MOST_SAMPLES, MOST_DENOISED, MOST_LIKELIHOODS, CHECKED_LIKELIHOODS = 2000, 2000, 128, 8
 GMM_VALUES, KDE_VALUES, MOST_GMM_IMAGES = 2**25, 2**23, 20_000
 CONFIDENT = 0.9
+MOST_LABELS, SAMPLES_A_LABEL = 20, 50
 QUALITY = (
     "Fréchet distance, precision and recall are taken between {count} samples and as many test "
     "images, in the features of {name} (test accuracy {accuracy:.1%}). This is not FID. Training "
@@ -118,10 +120,28 @@ class ImageEvaluator:
             "Denoising": gallery.strips({name: x[:SHOWN] for name, x in shown.items()}),
             "Training": figures.learning_curve(history, {}, "mean validation PSNR, dB"),
         }
+        if model.classes:
+            metrics["label_accuracy"], by_label = self._by_label(model, classifier)
+            drawn = {"Samples by label": by_label} | drawn
         table, verdict = _table(metrics), _verdict(metrics)
         text = QUALITY.format(count=len(test), sigma=SIGMA, **metrics["feature_network"])
         page = report.page(verdict, [("Measures", text, table), *drawn.items()], splits.summary())
         return Results(metrics, drawn, page, f"\n{summary.as_text(table)}\n\n{verdict[1]}")
+
+    def _by_label(
+        self, model: ImageModel, classifier: FeatureNetwork
+    ) -> tuple[dict[str, float], Figure]:
+        """The share of samples that the classifier reads as the label asked for, and some."""
+        samples = {
+            name: torch.from_numpy(
+                model.sample(SAMPLES_A_LABEL, self.seed + label, given={"label": name})
+            )
+            for label, name in enumerate(model.classes[:MOST_LABELS])
+        }
+        votes = torch.stack([classifier.chances(x).argmax(1) for x in samples.values()])
+        accuracy = float((votes == torch.arange(len(votes))[:, None]).float().mean())
+        shown = {name.replace("$", r"\$"): x[:SHOWN] for name, x in samples.items()}
+        return {"ebm": accuracy}, gallery.strips(shown)
 
     def _likelihoods(
         self, model: ImageModel, baselines: dict[str, Any], count: int
@@ -135,8 +155,9 @@ class ImageEvaluator:
         # With one probe throughout, the two solutions differ only by the error of the steps.
         y = ((x[:CHECKED_LIKELIHOODS] - model.mean) / model.scale).to(next(model.net.parameters()))
         probe = normal_like(y, generator_for(self.seed)).sign()
+        energy = Bound(model.net, context=moved(model.context, y.device))
         coarse, fine = (
-            flow_log_density(model.net, y, model.ends, probe.__getitem__, n)
+            flow_log_density(energy, y, model.ends, probe.__getitem__, n)
             for n in (STEPS, 3 * STEPS)
         )
         errors = {name: standard_error(each) for name, each in nats.items()}
@@ -181,6 +202,7 @@ def _table(metrics: dict[str, Any]) -> summary.Table:
         "precision": ("Precision", ".2f"),
         "recall": ("Recall", ".2f"),
         "denoising_psnr": ("PSNR, dB", ".2f"),
+        "label_accuracy": ("Label as asked", ".1%"),
     }
     table = summary.measures_table(metrics, columns, ["ebm", "gmm", "kde", "training"])
     table[0] += ["Bits per dimension", "Chosen on validation"]

@@ -2,8 +2,9 @@
 
 import math
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,14 @@ from ebm.inference.image_outliers import ImageOutlierRule, responses
 from ebm.inference.priors import ImagePrior
 from ebm.inference.restoration import inpainted, unclipped
 from ebm.normalizer.flow import STEPS, flow_log_density
-from ebm.operations import Bound
+from ebm.operations import Bound, Sum
 from ebm.samplers.flow import Flow, denoised
 from ebm.tensors import as_rows, generator_for, in_chunks, normal_like, sample_count
 
 CHUNK_VALUES = {"cpu": 2**16}  # small chunks stay in cache
 ACCELERATOR_CHUNK_VALUES = 2**20
 LARGEST_SIGMA, MEAN_SLACK = 2, 0.25
+GUIDANCE = 1.5
 
 
 @dataclass
@@ -40,7 +42,28 @@ class ImageModel:
     ends: tuple[float, float]  # of the noise ladder
     outliers: ImageOutlierRule | None = None
     context: Tensor | None = None  # the one row that a conditional network is read at
+    classes: list[str] = field(default_factory=list)  # the names of the labels it can be given
     kind = "images"
+
+    def with_label(self, label: Any) -> "ImageModel":
+        """The model of p(x | label), with the same network. Its outlier scores are not set up."""
+        if not self.classes:
+            raise EBMError("This model has no labels; train one with data.conditional=true.")
+        if str(label) not in self.classes:
+            raise EBMError(f"There is no label {label!r}; choose from {', '.join(self.classes)}.")
+        return replace(self, context=torch.tensor([self.classes.index(str(label))]), outliers=None)
+
+    def _guided(self, given: Mapping[str, Any], guidance: float) -> EnergyFunction:
+        if set(given) != {"label"}:
+            raise EBMError(
+                "Images can be given only a label, as in given.label=3, which guidance needs too. "
+                "To complete images, use ebm impute."
+            )
+        if not (isinstance(guidance, Real) and 0 <= guidance < math.inf):
+            raise EBMError(f"guidance must be a number of 0 or more, not {guidance!r}.")
+        labelled = self.with_label(given["label"])._energy
+        unlabelled = replace(self, context=torch.tensor([-1]))._energy
+        return Sum([(guidance, labelled), (1 - guidance, unlabelled)])
 
     @property
     def _energy(self) -> EnergyFunction:
@@ -91,13 +114,28 @@ class ImageModel:
             raise EBMError("The network gave pixels that are not finite; the model is broken.")
         return (y.float() * self.scale + self.mean).clamp(0, 1).numpy()
 
-    def sample(self, n: int = 1, seed: int | None = None, sampler: Any = None) -> np.ndarray:
+    def sample(
+        self,
+        n: int = 1,
+        seed: int | None = None,
+        sampler: Any = None,
+        given: Mapping[str, Any] | None = None,
+        guidance: float | None = None,
+    ) -> np.ndarray:
+        """n images. With `given={"label": name}` they follow w E(x | label) + (1 − w) E(x).
+
+        w is `guidance`: 1 is p(x | label) itself, and more trades variety for a clearer label.
+        The default is 1.5.
+        """
+        energy = self._energy
+        if given or guidance is not None:
+            energy = self._guided(given or {}, GUIDANCE if guidance is None else guidance)
         flow, generator = sampler or Flow(), generator_for(seed)
         if not isinstance(flow, Flow):
             raise EBMError("Images are sampled by sampler=flow, or ebm.samplers.Flow().")
         blanks = self.mean.expand(sample_count(n), *self.shape)
         return self._shown(
-            self._each(lambda like: flow.descend(self._energy, like, self.ends, generator), blanks)
+            self._each(lambda like: flow.descend(energy, like, self.ends, generator), blanks)
         )
 
     def as_energy(self) -> Energy:

@@ -11,10 +11,15 @@ from ebm.errors import EBMError
 
 
 def make_network(
-    factory: Callable[..., nn.Module], shape: Sequence[int], arguments: Mapping[str, Any]
+    factory: Callable[..., nn.Module],
+    shape: Sequence[int],
+    arguments: Mapping[str, Any],
+    context: int = 0,
 ) -> nn.Module:
-    """Call `factory`, giving it a row's `shape` or its size `dim` if it has such a parameter."""
+    """Call `factory`, giving it whichever it names of a row's `shape`, `dim` and `context` size."""
     sizes, wanted = {"dim": math.prod(shape), "shape": list(shape)}, inspect.signature(factory)
+    if context:
+        sizes["context"] = context
     arguments = {name: size for name, size in sizes.items() if name in wanted.parameters} | {
         **arguments
     }

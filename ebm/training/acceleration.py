@@ -37,19 +37,21 @@ class Replayed:
     A step is hundreds of small kernels, and launching them takes far longer than they do.
     """
 
-    def __init__(self, work: Callable[[Tensor], dict[str, Tensor]]) -> None:
+    def __init__(self, work: Callable[..., dict[str, Tensor]]) -> None:
         self.work, self.graph = work, torch.cuda.CUDAGraph()
-        self.rows: Tensor | None = None
+        self.batch: list[Tensor] = []
 
-    def __call__(self, rows: Tensor) -> dict[str, Tensor]:
-        if self.rows is None:
-            self.rows, stream = rows.clone(), torch.cuda.Stream(rows.device)
+    def __call__(self, rows: Tensor, *context: Tensor) -> dict[str, Tensor]:
+        if not self.batch:
+            self.batch = [each.clone() for each in (rows, *context)]
+            stream = torch.cuda.Stream(rows.device)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.random.fork_rng([rows.device]), torch.cuda.stream(stream):
-                self.work(self.rows)  # libraries set themselves up, which cannot be recorded
+                self.work(*self.batch)  # libraries set themselves up, which cannot be recorded
             with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
-                self.results = self.work(self.rows)
-        self.rows.copy_(rows)
+                self.results = self.work(*self.batch)
+        for recorded, fresh in zip(self.batch, (rows, *context), strict=True):
+            recorded.copy_(fresh)
         self.graph.replay()
         return self.results
 

@@ -11,10 +11,12 @@ from ebm.data.images import ImageSplits
 TICKETS = 2**48
 USES_OF_A_POOL_ROW = 2
 MOST_BYTES_ON_A_DEVICE = 2**32
+UNLABELLED_SHARE = 0.15  # of images, so that the same network also learns p(x)
 
 
 class Feed(Protocol):
-    def draw(self, step: int, size: int) -> Tensor: ...
+    def draw(self, step: int, size: int) -> Tensor | tuple[Tensor, Tensor]:
+        """Rows, or rows and their contexts."""
 
 
 class Resident:
@@ -48,21 +50,32 @@ class Pooled:
 
 
 class Pixels:
-    """Standardised images. They stay on a GPU if they fit, and otherwise where they are."""
+    """Standardised images. They stay on a GPU if they fit, and otherwise where they are.
+
+    Those of a conditional run come with their labels, some of which are withheld as −1.
+    """
 
     def __init__(self, splits: ImageSplits, mean: Tensor, scale: float) -> None:
         self.splits, self.shift, self.factor = splits, -mean / scale, 1 / (255 * scale)
-        self.resident = None
+        self.resident = self.labels = None
         if not mean.is_cpu and splits.pixels.nbytes <= MOST_BYTES_ON_A_DEVICE:
-            self.resident = Resident(self._bytes(splits.train).to(mean.device))
+            self.resident = self._bytes(splits.train).to(mean.device)
+        if splits.classes and splits.labels is not None:
+            self.labels = splits.labels[splits.train].to(mean.device)
 
     def _bytes(self, indices: Tensor) -> Tensor:
         return torch.from_numpy(self.splits.pixels[indices.numpy()])
 
-    def draw(self, step: int, size: int) -> Tensor:
-        if self.resident:
-            pixels = self.resident.draw(step, size)
+    def draw(self, step: int, size: int) -> Tensor | tuple[Tensor, Tensor]:
+        train, device = self.splits.train, self.shift.device
+        if self.resident is not None:
+            picks = torch.randint(len(train), (size,), device=device)
+            pixels = self.resident.index_select(0, picks)
         else:
-            pixels = self._bytes(self.splits.train[torch.randint(len(self.splits.train), (size,))])
-            pixels = pixels.to(self.shift.device, non_blocking=True)
-        return self.shift.add(pixels, alpha=self.factor)
+            picks = torch.randint(len(train), (size,))
+            pixels = self._bytes(train[picks]).to(device, non_blocking=True)
+        images = self.shift.add(pixels, alpha=self.factor)
+        if self.labels is None:
+            return images
+        withheld = torch.rand(size, device=device) < UNLABELLED_SHARE
+        return images, self.labels[picks].masked_fill(withheld, -1)

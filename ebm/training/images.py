@@ -11,8 +11,9 @@ from ebm.errors import EBMError
 from ebm.losses.noise import NoiseLadder
 from ebm.losses.objective import Objective
 from ebm.models.images import ImageModel
+from ebm.operations import Bound
 from ebm.samplers.flow import denoised
-from ebm.tensors import generator_for, normal_like
+from ebm.tensors import generator_for, moved, normal_like
 from ebm.training.feeds import Feed, Pixels
 from ebm.training.problem import Validation, Validator
 from ebm.training.processes import ProcessGroup
@@ -45,6 +46,15 @@ class ImageProblem:
         return self._standardised(self.splits.train[:4])
 
     @property
+    def context_size(self) -> int:
+        return len(self.splits.classes)
+
+    @property
+    def probe_context(self) -> Tensor | None:
+        """No label, which is also how the network is validated and, by default, read."""
+        return torch.tensor([-1]) if self.splits.classes else None
+
+    @property
     def recipe(self) -> Recipe:
         return Recipe.for_images(len(self.splits.train), self.splits.shape)
 
@@ -69,7 +79,8 @@ class ImageProblem:
         def validation(net: nn.Module, near: float) -> Validation:
             like, size = next(net.parameters()), max(8, CHUNK_VALUES // values)
             chunks = zip(y.split(size), sigma.split(size), strict=True)
-            clean = torch.cat([denoised(net, rows.to(like), each).cpu() for rows, each in chunks])
+            read = Bound(net, context=moved(self.probe_context, like.device))
+            clean = torch.cat([denoised(read, rows.to(like), each).cpu() for rows, each in chunks])
             errors = ((clean - x) * self.preprocessing[1]).square().flatten(1).mean(1)
             psnr = float(-10 * errors.log10().mean())
             return Validation(psnr if math.isfinite(psnr) else -math.inf, psnr, 0.0)
@@ -78,7 +89,8 @@ class ImageProblem:
 
     def model(self, net: nn.Module, sigma: float, ladder: NoiseLadder | None) -> ImageModel:
         assert ladder is not None
-        return ImageModel(net, *self.preprocessing, ladder.ends)
+        context, classes = self.probe_context, self.splits.classes
+        return ImageModel(net, *self.preprocessing, ladder.ends, context=context, classes=classes)
 
     def calibrate(self, model: ImageModel) -> None:
         splits = self.splits

@@ -23,7 +23,7 @@ from ebm.tensors import is_count, seeded
 from ebm.training import fit
 from ebm.training.acceleration import FastPath, choose_path, has_bfloat16
 from ebm.training.images import ImageProblem
-from ebm.training.problem import Problem
+from ebm.training.problem import Conditioned, Problem
 from ebm.training.processes import ProcessGroup
 from ebm.training.recipe import Optimization
 from ebm.training.run import RunModule, Schedule
@@ -142,13 +142,21 @@ def _suitable_noise(noise: Noise | None, loss: Objective, model: Any, kind: str)
 def _network(problem: Problem, model: Any, plan: Plan, loss: Objective) -> tuple[nn.Module, str]:
     recipe = problem.recipe
     arguments = {**(recipe.mlp if model is MLP else {}), **plan.arguments}
+    size, context = 0, None
+    if isinstance(problem, Conditioned):
+        size, context = problem.context_size, problem.probe_context
     with seeded(plan.seed):
         if isinstance(model, nn.Module):
             net = copy.deepcopy(model)
         else:
-            net = make_network(model, problem.probe.shape[1:], arguments)
+            net = make_network(model, problem.probe.shape[1:], arguments, size)
+        if size and not wanted(net).context:
+            raise EBMError(
+                f"{type(net).__name__} takes no context, so it cannot be conditional. "
+                "Write forward(self, x, sigma, context)."
+            )
         probe = problem.probe.to(next(net.parameters(), problem.probe))
-        return net, check_network(net, probe, loss.needs_curvature)
+        return net, check_network(net, probe, loss.needs_curvature, context)
 
 
 def _schedule(problem: Problem, net: nn.Module, plan: Plan, loss: Objective) -> Schedule:

@@ -1,7 +1,7 @@
 """The data as a network meets it. Each kind has a problem, and training knows only this face."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -51,3 +51,16 @@ class Problem(Protocol):
 
     def calibrate(self, model: Any) -> None:
         """Set up its outlier scores, with p-values from the test rows."""
+
+
+@runtime_checkable
+class Conditioned(Protocol):
+    """A problem whose rows may come with a context."""
+
+    @property
+    def context_size(self) -> int:
+        """How many numbers, or classes of a label; 0 for no context."""
+
+    @property
+    def probe_context(self) -> Tensor | None:
+        """That of the rows of `probe`."""

@@ -143,18 +143,18 @@ class RunModule(EnergyModule):
             * SLOWING**self.rollbacks
         )
 
-    def _differentiate(self, rows: Tensor) -> dict[str, Tensor]:
+    def _differentiate(self, rows: Tensor, *context: Tensor) -> dict[str, Tensor]:
         mixed = self.path.precision == MIXED
         with torch.autocast(rows.device.type, torch.bfloat16, mixed, cache_enabled=False):
-            terms = self._terms(rows)
+            terms = self._terms(rows, *context)
         first, *others = terms.values()
         self.optimizer.differentiate(sum(others, first))
         return {name: term.detach() for name, term in terms.items()}
 
     def step(self, step: int) -> None:
         reseed(hash((self.seed, step, self.processes.rank)), self.device)
-        rows = self.feed.draw(step, self.schedule.batch_size)
-        self.last_terms = self._learn(rows)
+        batch = self.feed.draw(step, self.schedule.batch_size)
+        self.last_terms = self._learn(*batch) if isinstance(batch, tuple) else self._learn(batch)
         self.processes.average(self.optimizer.gradient)
         self.optimizer.param_groups[0]["lr"] = self.rate
         self.optimizer.update()
