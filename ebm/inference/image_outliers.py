@@ -5,6 +5,7 @@ trained on. So an image is described by how the network responds to it across th
 scored by its Mahalanobis distance from ordinary images. Too plain then counts like too rough.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -19,18 +20,18 @@ SIGMAS = (0.05, 0.15, 0.5, 1.5)
 SHRINKAGE, MOST_FEATURES = 0.02, 600
 
 
-def responses(net: EnergyFunction, y: Tensor) -> Tensor:
+def responses(net: EnergyFunction, y: Tensor, features: Callable[..., Tensor] | None) -> Tensor:
     """At each level, log errors of denoising the image as it is and under fixed noise.
 
-    A network with `features` adds those, at a low level.
+    A network's hidden `features` are added, at a low level.
     """
     noise, found = normal_like(y[:1], generator_for(0, "strangers")), []
     for sigma in SIGMAS:
         for seen in (y, y + sigma * noise):
             error = (denoised(net, seen, sigma) - y).square().flatten(1).mean(1, keepdim=True)
             found.append((error + 1e-12).log())
-    if hidden := getattr(net, "features", None):
-        found.append(hidden(y, y.new_full((len(y),), SIGMAS[1]))[:, :MOST_FEATURES])
+    if features:
+        found.append(features(y, y.new_full((len(y),), SIGMAS[1]))[:, :MOST_FEATURES])
     return torch.cat(found, 1).cpu().double()
 
 

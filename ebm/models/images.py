@@ -200,7 +200,8 @@ class ImageModel:
         return self._each(work, self.pixels(x)).numpy() - self.mean.numel() * math.log(self.scale)
 
     def _responses(self, x: Any) -> Tensor:
-        return self._each(lambda y: responses(self._energy, y), self.pixels(x))
+        features = getattr(self.net, "features", None)
+        return self._each(lambda y: responses(self._energy, y, features), self.pixels(x))
 
     def calibrate(self, ordinary: Any, untouched: Any) -> None:
         self.outliers = ImageOutlierRule.fit(self._responses(ordinary), self._responses(untouched))
