@@ -21,6 +21,7 @@ TARGETS = {
     },
     "loss": {
         "cd": "ebm.losses.ContrastiveDivergence",
+        "cross_entropy": "ebm.losses.CrossEntropy",
         "dsm": "ebm.losses.DenoisingScoreMatching",
         "exact": "ebm.losses.ExactScoreMatching",
         "nce": "ebm.losses.NoiseContrastive",

@@ -8,6 +8,7 @@ from torch import nn
 
 from ebm.cli.main import main
 from ebm.data.preparing import split_frame
+from ebm.data.targets import with_targets
 from ebm.nets import MLP
 from ebm.training import fit
 from ebm.training.plan import Plan, build
@@ -26,6 +27,13 @@ def failure(*arguments):
 
 def splits_of(x, seed=0):
     return split_frame(pd.DataFrame(np.asarray(x, float)).rename(columns=str), seed)
+
+
+def splits_for(loss, x):
+    """Rows from 0 to 1, as the kind of table that `loss` suits."""
+    if "classification" in loss.suits:
+        return with_targets(splits_of(x.round()), ["0"], {})
+    return splits_of(x.round() if "binary" in loss.suits else x)
 
 
 def trained(

@@ -3,7 +3,7 @@
 import sys
 
 import torch
-from helpers import splits_of
+from helpers import splits_for
 
 from ebm import catalog
 from ebm.training import fit
@@ -15,7 +15,7 @@ if __name__ == "__main__":
     processes, found = fit.join_processes(fit.make_trainer(**OPTIONS)), {}
     x = torch.rand(300, 2, generator=torch.Generator().manual_seed(0))
     for name, loss in catalog.classes("loss").items():
-        splits = splits_of(x.round() if "binary" in loss.suits else x)
+        splits = splits_for(loss, x)
         transform = "whiten" if "real" in loss.suits else "auto"
         module = build(
             splits, Plan(loss=loss(), transform=transform, max_steps=12), processes=processes

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import splits_of
+from helpers import splits_for, splits_of
 
 from ebm import catalog
 from ebm.data.images import digits
@@ -31,7 +31,7 @@ def test_a_replayed_run_follows_the_plain_one(sizes):
 @pytest.mark.parametrize("name", [*catalog.classes("loss"), "images"])
 def test_a_step_never_waits_for_the_device(name):
     loss, x = None if name == "images" else catalog.named("loss", name)(), torch.rand(300, 3)
-    splits = splits_of(x.round() if "binary" in loss.suits else x) if loss else digits()
+    splits = splits_for(loss, x) if loss else digits()
     module = build(splits, Plan(loss=loss, max_steps=20, device="cuda"))
 
     def step(number, take=module.step):

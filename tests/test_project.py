@@ -30,7 +30,7 @@ LAYERS = [
     "errors", "catalog", "files", "frames", "tensors", "io", "arguments", "higher_order",
     "derivatives", "operations", "transforms", "distributions", "nets", "baselines", "samplers",
     "losses", "normalizer", "inference", "energy", "models", "data", "evaluation", "checkpoint",
-    "training", "estimators", "cli",
+    "training", "estimators", "regressor", "cli",
 ]  # fmt: skip
 LIGHT = {"torch", "numpy", "ebm", *sys.stdlib_module_names}
 

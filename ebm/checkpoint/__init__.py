@@ -4,6 +4,7 @@ from ebm.checkpoint.encoding import Model, decoded, plain
 from ebm.checkpoint.files import (
     BEST,
     LAST,
+    context_size,
     load,
     locate,
     model_from,
@@ -17,6 +18,7 @@ __all__ = [
     "BEST",
     "LAST",
     "Model",
+    "context_size",
     "decoded",
     "load",
     "locate",

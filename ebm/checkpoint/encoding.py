@@ -16,8 +16,11 @@ from ebm.inference.image_outliers import ImageOutlierRule
 from ebm.inference.latent import BitLatent, Latent
 from ebm.inference.outliers import CellRule, NumberRule, OutlierRule
 from ebm.losses import FixedNoise, NoiseLadder, NoNoise
+from ebm.models.conditional import ConditionalCategory, ConditionalDensity
 from ebm.models.density import Density
+from ebm.models.features import Features
 from ebm.models.images import ImageModel
+from ebm.models.targets import OneHot, Targets
 from ebm.nets import built_in
 from ebm.nets.network_energy import NetworkEnergy, Wall
 from ebm.normalizer import LogZ
@@ -30,12 +33,17 @@ from ebm.transforms.support import Chart, Support
 from ebm.transforms.transform import Transform
 from ebm.transforms.warp import Warp
 
-Model = Density | ImageModel
+Model = Density | ImageModel | ConditionalDensity | ConditionalCategory
 TAG = "__type__"
 # All that a file can make us build. The names, and the classes' field names, are the format.
 TYPES: dict[str, type] = {
     "table": Density,
     "images": ImageModel,
+    "regression": ConditionalDensity,
+    "classification": ConditionalCategory,
+    "features": Features,
+    "targets": Targets,
+    "one_hot": OneHot,
     "schema": Schema,
     "column": Column,
     "part": Part,

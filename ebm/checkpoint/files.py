@@ -81,8 +81,18 @@ def row_shape(contents: dict[str, Any]) -> tuple[int, ...]:
     stored = contents["model"]
     if contents["kind"] == "images":
         return tuple(stored["mean"].shape)
+    if "targets" in stored:
+        return (decoded(stored["targets"]).dim,)
     energy = stored["latent"]["network"]
     return tuple(energy.get("shape") or energy["wall"]["centre"].shape)
+
+
+def context_size(contents: dict[str, Any]) -> int:
+    """That a stored model's network was built for; 0 if it has no context."""
+    stored = contents["model"]
+    return (
+        decoded(stored["features"]).size if "features" in stored else len(stored.get("classes", []))
+    )
 
 
 def preprocessing_from(contents: dict[str, Any]) -> Any:
@@ -90,6 +100,8 @@ def preprocessing_from(contents: dict[str, Any]) -> Any:
     stored = contents["model"]
     if contents["kind"] == "images":
         return stored["mean"], stored["scale"]
+    if "targets" in stored:
+        return decoded(stored["features"]), decoded(stored["targets"])
     mixture = decoded(stored["latent"]["mixture"])
     same = Transform.fit(torch.empty(0, mixture.dim).double(), "none")
     transform = decoded(stored["latent"].get("transform")) or same

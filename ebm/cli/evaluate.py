@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: Settings) -> None:
-    path, stored, model = open_checkpoint(settings)
+    path, stored, model = open_checkpoint(settings, with_targets=True)
     if "config" not in stored:
         raise EBMError(f"{path} was saved from Python, so it does not say where its data are.")
     config = stored["config"]

@@ -10,6 +10,7 @@ COMMANDS = {
     "train": "fit an energy and compare it with a GMM and a KDE",
     "sample": "draw rows or images from a trained model",
     "evaluate": "write a run's metrics.json and report.html again",
+    "predict": "give each row its target's mean and interval, or its likeliest category",
     "score": "give each row or image its density, outlier score and p-value",
     "impute": "fill empty cells, with intervals, or the holes in images",
     "denoise": "remove Gaussian noise of a stated size from a file or from images",

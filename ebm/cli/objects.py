@@ -106,7 +106,7 @@ def _check_own(value: Any, key: str, typed: list[str]) -> None:
     elif isinstance(value, list) and not key.endswith("._target_"):
         for item in value:
             _check_own(item, f"{key}[]", [])
-    elif key.endswith("._target_") and str(value) not in catalog.TRUSTED:
+    elif key.endswith("._target_") and value is not None and str(value) not in catalog.TRUSTED:
         whole_list, in_list, _ = key.partition("[]")
         again = f"{whole_list}=[...]" if in_list else f"{key}={value}"
         raise EBMError(

@@ -9,6 +9,7 @@ from ebm import checkpoint
 from ebm.cli import objects
 from ebm.cli.config import Settings
 from ebm.errors import EBMError
+from ebm.models.conditional import ConditionalCategory, ConditionalDensity
 from ebm.models.images import ImageModel
 from ebm.nets import make_network
 
@@ -22,18 +23,29 @@ class Opened(NamedTuple):
     def has_images(self) -> bool:
         return isinstance(self.model, ImageModel)
 
+    @property
+    def has_targets(self) -> bool:
+        return isinstance(self.model, ConditionalDensity | ConditionalCategory)
 
-def open_checkpoint(settings: Settings) -> Opened:
+
+def open_checkpoint(settings: Settings, with_targets: bool = False) -> Opened:
+    """`with_targets` says that the command also suits a model of targets given other columns."""
     path = checkpoint.locate(settings.required("checkpoint", "RUN_FOLDER"))
     stored, net = checkpoint.read(path), None
     if "model._target_" in settings.typed:
         section = objects.stored_section(stored.get("config", {"model": {}}), settings, "model")
         factory, arguments = objects.find(section)
-        net = make_network(factory, checkpoint.row_shape(stored), arguments)
+        shape, context = checkpoint.row_shape(stored), checkpoint.context_size(stored)
+        net = make_network(factory, shape, arguments, context)
     model = checkpoint.model_from(stored, net)
     if isinstance(model, ImageModel) and torch.cuda.is_available():
         model.to("cuda")
-    return Opened(path, stored, model)
+    opened = Opened(path, stored, model)
+    if opened.has_targets and not with_targets:
+        raise EBMError(
+            "This model predicts a target, so use ebm predict; or train one without data.target."
+        )
+    return opened
 
 
 def is_location(key: str) -> bool:

@@ -69,6 +69,7 @@ def _run(settings: Settings, held: ExitStack) -> float:
     chosen = plan.Plan(
         *(factory, arguments, parts["loss"], parts["noise"], config["transform"], parts["optim"]),
         seed=config["seed"], device=device.type, compile=config["compile"], **own,
+        contrastive=config.get("contrastive", 1.0),  # older runs have none
     )  # fmt: skip
     module = plan.build(splits, chosen, stored and checkpoint.preprocessing_from(stored), processes)
     module.stride = math.gcd(module.stride, max(1, every))

@@ -16,6 +16,7 @@ from ebm.data.preparing import split_frame
 from ebm.data.spelling import Speller
 from ebm.data.splits import Splits
 from ebm.data.streaming import LargeTable, Pools, row_hashes
+from ebm.data.targets import TargetSplits, with_targets
 from ebm.errors import EBMError
 from ebm.frames import in_native_types
 from ebm.io.format import Format
@@ -34,8 +35,9 @@ def table(
     types: Mapping[str, str] | None = None,
     seed: int = 0,
     format_1: Schema | None = None,
+    target: str | Sequence[str] | None = None,
     **form: Any,
-) -> Splits:
+) -> Splits | TargetSplits:
     """Read and split a file. Further keywords are those of `Format`.
 
     `format_1` is the schema of a run of that checkpoint format, whose splits are then repeated.
@@ -55,6 +57,7 @@ def table(
         return [raw.columns[j] for j in find_columns(list(map(str, wanted)), list(raw.columns))]
 
     kinds = dict(zip(named(list(types or {})), (types or {}).values(), strict=True))
+    targets = None if target is None else named(np.atleast_1d(target).tolist())
     left_out = dict.fromkeys(named(exclude), "excluded")
     groups = None
     if group is not None:
@@ -100,7 +103,8 @@ def table(
             f"evaluation use a seeded subsample of {len(whole)}."
         )
         splits = replace(splits, pools=_pools(large, splits, raw, group))
-    return replace(splits, left_out=left_out | read.left_out | splits.left_out, notes=notes)
+    splits = replace(splits, left_out=left_out | read.left_out | splits.left_out, notes=notes)
+    return splits if targets is None else with_targets(splits, targets, kinds)
 
 
 def _typed_by_cells(frame: pd.DataFrame) -> pd.DataFrame:

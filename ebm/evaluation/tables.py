@@ -11,6 +11,7 @@ from ebm.data.splits import Splits
 from ebm.evaluation import figures, report, summary
 from ebm.evaluation.baselines import Baselines
 from ebm.evaluation.comparison import Comparison, compare
+from ebm.evaluation.conditional import ClassificationEvaluator, RegressionEvaluator
 from ebm.evaluation.images import ImageEvaluator
 from ebm.evaluation.results import Evaluator, Results
 from ebm.inference.completion import Preprocessing
@@ -42,6 +43,10 @@ CHAINS = (
 def evaluator_for(splits: Any, preprocessing: Any, seed: int) -> Evaluator:
     if splits.kind == "images":
         return ImageEvaluator(splits, seed)
+    if splits.kind == "regression":
+        return RegressionEvaluator(splits, preprocessing, seed)
+    if splits.kind == "classification":
+        return ClassificationEvaluator(splits, preprocessing, seed)
     return TableEvaluator(splits, preprocessing, seed)
 
 

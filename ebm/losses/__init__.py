@@ -1,6 +1,7 @@
 """Objectives, each called as `loss(net, x)`, and the noise that training adds."""
 
 from ebm.losses.closed_form import solve_linear
+from ebm.losses.conditional import CrossEntropy
 from ebm.losses.contrastive import NoiseContrastive
 from ebm.losses.denoising import DenoisingScoreMatching
 from ebm.losses.exact import ExactScoreMatching
@@ -12,6 +13,7 @@ from ebm.losses.sliced import SlicedScoreMatching
 
 __all__ = [
     "ContrastiveDivergence",
+    "CrossEntropy",
     "DenoisingScoreMatching",
     "ExactScoreMatching",
     "FixedNoise",

@@ -28,7 +28,7 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 class Objective(nn.Module):
     """A loss that takes noise defines `rows`; any other defines `forward`."""
 
-    suits: tuple[str, ...] = ("real", "images")  # or "bounded", "binary"
+    suits: tuple[str, ...] = ("real", "images", "regression")  # or another of plan.KINDS
     takes_noise = True
     needs_curvature = True
     paired = False  # whether noise should come in ±z pairs

@@ -44,6 +44,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.bmm(x.flatten(1, -2), weight.mT).view(*x.shape[:-1], -1)
 
 
+def trainable_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`linear`, by oneDNN where that is faster even while autograd records."""
+    if torch.is_grad_enabled() and _suits_onednn(x, weight.shape[1], SMALLEST_OUTER_SUM):
+        product: Tensor = _product(x, weight)
+        return product + bias
+    return linear(x, weight, bias)
+
+
 def add_outer_sum(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += Σ left ⊗ right over all middle axes: a share of a weight's gradient."""
     if _suits_onednn(left, right.shape[-1], SMALLEST_OUTER_SUM):

@@ -49,6 +49,17 @@ class Pooled:
         return self.pool.draw(step, size)
 
 
+class Paired:
+    """Rows whose first `dim` values are modelled, and whose others are their context."""
+
+    def __init__(self, joined: Resident | Pooled, dim: int) -> None:
+        self.joined, self.dim = joined, dim
+
+    def draw(self, step: int, size: int) -> tuple[Tensor, Tensor]:
+        rows = self.joined.draw(step, size)
+        return rows[:, : self.dim].contiguous(), rows[:, self.dim :].contiguous()
+
+
 class Pixels:
     """Standardised images. They stay on a GPU if they fit, and otherwise where they are.
 

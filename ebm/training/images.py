@@ -54,6 +54,9 @@ class ImageProblem:
         """No label, which is also how the network is validated and, by default, read."""
         return torch.tensor([-1]) if self.splits.classes else None
 
+    def sizes(self, model: object) -> dict[str, int]:
+        return {}
+
     @property
     def recipe(self) -> Recipe:
         return Recipe.for_images(len(self.splits.train), self.splits.shape)

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 from torch import nn
@@ -13,15 +14,18 @@ from ebm import catalog
 from ebm.arguments import wanted
 from ebm.data.images import ImageSplits
 from ebm.data.splits import Splits
+from ebm.data.targets import TargetSplits
 from ebm.errors import EBMError
 from ebm.losses import DenoisingScoreMatching
 from ebm.losses.noise import FixedNoise, Noise, NoiseLadder, NoNoise
 from ebm.losses.objective import Objective
-from ebm.nets import MLP, Conv, make_network
+from ebm.nets import MLP, Conv, built_in, make_network
+from ebm.nets.conditional import Encoded
 from ebm.nets.inspection import check_network
 from ebm.tensors import is_count, seeded
 from ebm.training import fit
 from ebm.training.acceleration import FastPath, choose_path, has_bfloat16
+from ebm.training.conditional import ClassificationProblem, RegressionProblem, RegressionRun
 from ebm.training.images import ImageProblem
 from ebm.training.problem import Conditioned, Problem
 from ebm.training.processes import ProcessGroup
@@ -38,6 +42,8 @@ KINDS: dict[str, tuple[Any, str, str, str]] = {
     "real": (RealProblem, "mlp", "ssm", "a table with columns of more than two values"),
     "binary": (BinaryProblem, "mlp", "ratio", "a table whose every column has two values"),
     "images": (ImageProblem, "conv", "dsm", "images"),
+    "regression": (RegressionProblem, "mixture", "dsm", "numeric targets"),
+    "classification": (ClassificationProblem, "logits", "cross_entropy", "a target category"),
 }
 
 
@@ -58,31 +64,36 @@ class Plan:
     device: str = "cpu"  # its type
     precision: Any = None
     compile: bool | None = None
+    contrastive: float = 1.0  # the weight of a numeric target's auxiliary terms
 
     def __post_init__(self) -> None:
         for name in ("max_steps", "val_check_interval"):
             count = getattr(self, name)
             if count is not None and not is_count(count):
                 raise EBMError(f"{name} must be a positive number of steps, not {count!r}.")
+        if not (isinstance(self.contrastive, Real) and 0 <= self.contrastive < math.inf):
+            raise EBMError(f"contrastive must be a weight of 0 or more, not {self.contrastive!r}.")
 
 
 def build(
-    splits: Splits | ImageSplits,
+    splits: Splits | ImageSplits | TargetSplits,
     plan: Plan,
     preprocessing: Any = None,
     processes: ProcessGroup | None = None,
 ) -> RunModule:
     """`preprocessing` is a stored run's, from `checkpoint.preprocessing_from`."""
     processes, (kind, model_name, _, _) = processes or ProcessGroup(), KINDS[splits.kind]
-    model = catalog.named("model", model_name) if plan.model is None else plan.model
+    model = built_in()[model_name] if plan.model is None else plan.model
     # Where the built-in network climbs a ladder, denoising fits as well or better, and is quicker.
     denoises = kind is RealProblem and model is MLP and isinstance(plan.noise, NoiseLadder | None)
     loss = _suitable_loss(
         plan.loss or (DenoisingScoreMatching() if denoises else None), splits.kind
     )
     noise = _suitable_noise(plan.noise, loss, model, splits.kind)
-    if kind is not RealProblem and plan.transform not in ("auto", "none"):
+    if kind not in (RealProblem, RegressionProblem) and plan.transform not in ("auto", "none"):
         raise EBMError(f"transform={plan.transform} does not apply to {KINDS[splits.kind][3]}.")
+    if kind is not RegressionProblem and plan.contrastive != Plan.contrastive:
+        raise EBMError("contrastive applies only with a numeric data.target.")
     transform = plan.transform
     if transform == "auto" and "bounded" not in loss.suits:
         transform = getattr(model, "transform_kind", transform)
@@ -113,7 +124,10 @@ def build(
         *(type(net).__name__, type(loss).__name__, size, schedule.steps, schedule.batch_size),
         *(derivatives, path),
     )
-    return RunModule(problem, net, loss, noise, schedule, path, processes)
+    parts = problem, net, loss, noise, schedule, path, processes
+    if kind is RegressionProblem:
+        return RegressionRun(*parts, contrastive_weight=plan.contrastive)
+    return RunModule(*parts)
 
 
 def _suitable_loss(loss: Objective | None, kind: str) -> Objective:
@@ -145,6 +159,7 @@ def _network(problem: Problem, model: Any, plan: Plan, loss: Objective) -> tuple
     size, context = 0, None
     if isinstance(problem, Conditioned):
         size, context = problem.context_size, problem.probe_context
+        arguments = problem.sizes(model) | arguments
     with seeded(plan.seed):
         if isinstance(model, nn.Module):
             net = copy.deepcopy(model)
@@ -161,7 +176,7 @@ def _network(problem: Problem, model: Any, plan: Plan, loss: Objective) -> tuple
 
 def _schedule(problem: Problem, net: nn.Module, plan: Plan, loss: Objective) -> Schedule:
     recipe, asked = problem.recipe, plan.optimization
-    members = net.members if isinstance(net, MLP) else 1
+    members = net.members if isinstance(net, MLP | Encoded) else 1
     batch_size = asked.batch_size or recipe.member_batch * members
     # A convolution's curvature costs a sweep for every direction, and so for every pixel.
     cost = problem.probe[0].numel() / 4 if isinstance(net, Conv) and loss.takes_axes else 1

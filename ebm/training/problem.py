@@ -64,3 +64,6 @@ class Conditioned(Protocol):
     @property
     def probe_context(self) -> Tensor | None:
         """That of the rows of `probe`."""
+
+    def sizes(self, model: Any) -> dict[str, int]:
+        """Default arguments for a network, other than the MLP, that suit these rows."""
