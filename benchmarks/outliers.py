@@ -1,9 +1,10 @@
 """AUROC of the outlier detector beside nearest neighbours, KDE, GMM and isolation forest.
 
-    python benchmarks/outliers.py FOLDER [--splits 1 2 3]
+    python benchmarks/outliers.py FOLDER [--splits 4 5 6] [--contamination 0.02]
 
 FOLDER holds NAME.npz files with the arrays `X` and `y` (1 = outlier). Each model is fitted on a
-random half of the normal rows, and tested on the rest and on all the outliers.
+random half of the normal rows, and tested on the rest and on the outliers. `--contamination`
+moves up to half of the outliers into the training rows, to make up that share of them.
 """
 
 import argparse
@@ -34,13 +35,17 @@ def rival_scores(train, test, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--splits", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--splits", nargs="+", type=int, default=[4, 5, 6])
+    parser.add_argument("--contamination", type=float, default=0.0)
     options, results = parser.parse_args(), []
     for path in sorted(options.folder.glob("*.npz")):
         x, y = (np.load(path)[key] for key in ("X", "y"))
         for seed in options.splits:
-            normal = np.random.default_rng(seed).permutation(np.flatnonzero(y == 0))
+            random = np.random.default_rng(seed)
+            normal, strange = (random.permutation(np.flatnonzero(y == k)) for k in (0, 1))
             train = normal[: len(normal) // 2]
+            left_in = min(round(options.contamination * len(train)), len(strange) // 2)
+            train = np.concatenate([train, strange[:left_in]])
             test = np.setdiff1d(np.arange(len(y)), train)
             start = time.perf_counter()
             detector = ebm.OutlierDetector(random_state=seed).fit(x[train])
@@ -54,6 +59,7 @@ def main():
             results.append(
                 {"set": path.stem, **aurocs, "false alarms %": alarms, "seconds": seconds}
             )
+            print(seed, results[-1], flush=True)
     table = pd.DataFrame(results).groupby("set").mean()
     table.loc["mean"] = table.mean()
     print(table.round(2).to_string())
