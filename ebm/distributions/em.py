@@ -39,12 +39,16 @@ class Statistics:
 
     def coefficients(self, mixture: Mixture) -> Tensor:
         """Θ with log p(x, k) = Θₖ · T(x)."""
-        precision = mixture.inverse_factors.mT @ mixture.inverse_factors
-        linear = (precision @ mixture.means[..., None])[..., 0]
-        quadratic = (linear * mixture.means).sum(1) + mixture.dim * math.log(2 * math.pi)
         i, j = self.pairs
-        products = precision[:, i, j] * torch.where(i == j, -0.5, -1.0)
-        return torch.cat([(mixture.log_scales - quadratic / 2)[:, None], linear, products], 1)
+        if self.diagonal and ((variances := mixture.covariances[:, i, j]) > 0).all():
+            linear, products = mixture.means / variances, -0.5 / variances  # with no d³ factorising
+            log_scales = mixture.weights.log() - variances.log().sum(1) / 2
+        else:
+            precision = mixture.inverse_factors.mT @ mixture.inverse_factors
+            linear, log_scales = (precision @ mixture.means[..., None])[..., 0], mixture.log_scales
+            products = precision[:, i, j] * torch.where(i == j, -0.5, -1.0)
+        quadratic = (linear * mixture.means).sum(1) + mixture.dim * math.log(2 * math.pi)
+        return torch.cat([(log_scales - quadratic / 2)[:, None], linear, products], 1)
 
     def maximise(self, sums: Tensor, ridge: float | Tensor) -> Mixture:
         d = self.x.shape[1]
@@ -56,7 +60,7 @@ class Statistics:
         covariances[:, i, j] = covariances[:, j, i] = (
             moments[:, d + 1 :] - means[:, i] * means[:, j]
         )
-        covariances += ridge * torch.eye(d, dtype=sums.dtype)
+        covariances.diagonal(dim1=1, dim2=2).add_(ridge)
         return Mixture(sums[:, 0] / sums[:, 0].sum(), means, covariances)
 
 
