@@ -36,7 +36,7 @@ CALIBRATION_SHARE, MOST_CALIBRATION_ROWS = 0.15, 1999
 MOST_DETECTOR_STEPS = 3000
 
 
-def _chosen(group: str, value: Any) -> Any:
+def resolved(group: str, value: Any) -> Any:
     """A name as on the command line, or else the caller's own object."""
     if not isinstance(value, str):
         return value
@@ -45,7 +45,7 @@ def _chosen(group: str, value: Any) -> Any:
     return catalog.named(group, value) if group == "model" else catalog.named(group, value)()
 
 
-class _Energy(BaseEstimator):
+class EnergyEstimator(BaseEstimator):
     def __init__(
         self,
         model: Any = "mlp",
@@ -133,7 +133,7 @@ class _Energy(BaseEstimator):
         if splits.left_out and not isinstance(X, pd.DataFrame):
             raise EBMError(f"These columns hold too few values: {', '.join(splits.left_out)}.")
         parts = {
-            group: _chosen(group, getattr(self, group)) for group in ("model", "loss", "noise")
+            group: resolved(group, getattr(self, group)) for group in ("model", "loss", "noise")
         }
         chosen = plan.Plan(
             transform=self.transform_kind,
@@ -154,7 +154,7 @@ class _Energy(BaseEstimator):
         self.density_.schema = replace(splits.schema, named=isinstance(X, pd.DataFrame))
 
 
-class DensityEstimator(DensityMixin, _Energy):
+class DensityEstimator(DensityMixin, EnergyEstimator):
     """A normalised density: a neural energy trained by score matching.
 
     Parameters
@@ -197,7 +197,7 @@ class DensityEstimator(DensityMixin, _Energy):
         return schema.frame(values) if schema.named else schema.array(values)
 
 
-class OutlierDetector(OutlierMixin, _Energy):
+class OutlierDetector(OutlierMixin, EnergyEstimator):
     """Flags rows unlike those that it was fitted on, at a chosen rate of false alarms.
 
     About 15% of the rows serve only to calibrate the p-values. Signs are scikit-learn's: low scores
@@ -255,7 +255,7 @@ class OutlierDetector(OutlierMixin, _Energy):
         return self.density_.p_value(rows)
 
 
-class Imputer(OneToOneFeatureMixin, TransformerMixin, _Energy):
+class Imputer(OneToOneFeatureMixin, TransformerMixin, EnergyEstimator):
     """Fills each empty cell with its conditional mean, or its likeliest category.
 
     Observed cells come back untouched, and a DataFrame as a DataFrame. Parameters and attributes

@@ -12,7 +12,7 @@ from ebm.data.interpreting import interpret
 from ebm.data.preparing import split_frame
 from ebm.data.targets import TargetSplits, with_targets
 from ebm.errors import EBMError
-from ebm.estimators import _chosen, _Energy
+from ebm.estimators import EnergyEstimator, resolved
 from ebm.io.format import Format
 from ebm.training.recipe import Optimization
 from ebm.transforms.schema import Schema
@@ -24,7 +24,7 @@ def _seed(random_state: Any) -> int:
     return int(check_random_state(random_state).randint(2**31))
 
 
-class Regressor(RegressorMixin, _Energy):
+class Regressor(RegressorMixin, EnergyEstimator):
     """A normalised density p(y | x) of any shape, for y of shape (n,) or (n, k).
 
     `X` may be a DataFrame with categories, dates and gaps. Results have a last axis of k only if
@@ -107,9 +107,9 @@ class Regressor(RegressorMixin, _Energy):
         check_consistent_length(X, y)
         self.seed_, self.target_shape_ = _seed(self.random_state), y.shape[1:]
         chosen = plan.Plan(
-            model=_chosen("model", self.model),
-            loss=_chosen("loss", self.loss),
-            noise=_chosen("noise", self.noise),
+            model=resolved("model", self.model),
+            loss=resolved("loss", self.loss),
+            noise=resolved("noise", self.noise),
             transform=self.transform_kind,
             optimization=self.optimization or Optimization(),
             contrastive=self.contrastive,

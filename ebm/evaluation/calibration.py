@@ -6,7 +6,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ebm.evaluation.figures import _panels, _style, _text
+from ebm.evaluation.figures import panel_grid, plain_text, style_of
 from ebm.tensors import uniform_like
 
 NOMINAL = torch.linspace(0, 1, 21, dtype=torch.float64)
@@ -38,10 +38,10 @@ def coverage(shares: Tensor, nominal: float) -> float:
 def _against_diagonal(
     curves: Mapping[str, tuple[Sequence[float], Sequence[float]]], xlabel: str, ylabel: str
 ) -> Figure:
-    figure, (panel,) = _panels(1, 1, 6.0, 4.2)
+    figure, (panel,) = panel_grid(1, 1, 6.0, 4.2)
     panel.plot([0, 1], [0, 1], color="k", linewidth=0.8, linestyle=":", label="Calibrated")
     for name, curve in curves.items():
-        panel.plot(*curve, marker="o", markersize=3, **_style(name))
+        panel.plot(*curve, marker="o", markersize=3, **style_of(name))
     panel.set(xlabel=xlabel, ylabel=ylabel, aspect="equal")
     figure.legend(loc="outside right upper")
     return figure
@@ -76,37 +76,37 @@ def density_figure(
     grids: Tensor, densities: Mapping[str, Tensor], outcomes: Tensor, target: str
 ) -> Figure:
     """A panel for each row of `grids` and `densities`, both (rows, points)."""
-    figure, panels = _panels(len(grids), 3, 3.6, 2.6)
+    figure, panels = panel_grid(len(grids), 3, 3.6, 2.6)
     for row, panel in enumerate(panels):
         for name, each in densities.items():
-            panel.plot(grids[row], each[row], **_style(name))
+            panel.plot(grids[row], each[row], **style_of(name))
         panel.axvline(float(outcomes[row]), color="k", label="Outcome")
-        panel.set(xlabel=_text(target), yticks=[])
+        panel.set(xlabel=plain_text(target), yticks=[])
         panel.set_ylim(bottom=0)
     return _with_legend(figure)
 
 
 def cloud_figure(samples: Mapping[str, Tensor], outcomes: Tensor, targets: Sequence[str]) -> Figure:
     """A panel for each row, of its samples of the first two targets."""
-    figure, panels = _panels(len(outcomes), 3, 3.6, 3.2)
+    figure, panels = panel_grid(len(outcomes), 3, 3.6, 3.2)
     for row, panel in enumerate(panels):
         for name, each in reversed(list(samples.items())):
             panel.plot(
-                *each[row].T[:2], marker=".", markersize=3, **_style(name) | {"linestyle": ""}
+                *each[row].T[:2], marker=".", markersize=3, **style_of(name) | {"linestyle": ""}
             )
         panel.plot(*outcomes[row, :2], "k*", markersize=12, label="Outcome")
-        panel.set(xlabel=_text(targets[0]), ylabel=_text(targets[1]))
+        panel.set(xlabel=plain_text(targets[0]), ylabel=plain_text(targets[1]))
     return _with_legend(figure)
 
 
 def chances_figure(chances: Tensor, codes: Tensor, categories: Sequence[object]) -> Figure:
     """A panel for each row, of its likeliest categories."""
-    figure, panels = _panels(len(codes), 3, 3.6, 2.2)
+    figure, panels = panel_grid(len(codes), 3, 3.6, 2.2)
     for panel, row, code in zip(panels, chances, codes.tolist(), strict=True):
         top = row.topk(min(MOST_BARS, len(row))).indices.flip(0).tolist()
-        labels = [_text(categories[j]) for j in top]
+        labels = [plain_text(categories[j]) for j in top]
         panel.barh(
-            range(len(top)), row[top].tolist(), tick_label=labels, color=_style("ebm")["color"]
+            range(len(top)), row[top].tolist(), tick_label=labels, color=style_of("ebm")["color"]
         )
-        panel.set(xlim=(0, 1), title=f"Outcome: {_text(categories[code])}")
+        panel.set(xlim=(0, 1), title=f"Outcome: {plain_text(categories[code])}")
     return figure

@@ -34,20 +34,20 @@ BINS, MOST_PAIRED_BITS, MOST_CATEGORIES = 36, 100, 12
 LogProb = Callable[[Tensor], Tensor]
 
 
-def _panels(count: int, across: int, width: float, height: float) -> tuple[Figure, list[Any]]:
+def panel_grid(count: int, across: int, width: float, height: float) -> tuple[Figure, list[Any]]:
     across = min(count, across)
     down = math.ceil(count / across)
     figure = Figure((across * width, down * height), dpi=90, layout="constrained")
     return figure, [figure.add_subplot(down, across, i + 1) for i in range(count)]
 
 
-def _style(name: str) -> dict[str, Any]:
+def style_of(name: str) -> dict[str, Any]:
     dashed = name == "truth" or name.endswith("_transformed")
     colour = COLOURS[name.removesuffix("_transformed")]
     return {"color": colour, "label": LABELS[name], "linestyle": "--" if dashed else "-"}
 
 
-def _text(name: object) -> str:
+def plain_text(name: object) -> str:
     """Users' names are cut to fit, and a dollar sign must not start a formula."""
     text = str(name)
     return (text if len(text) <= 30 else text[:29] + "…").replace("$", r"\$")
@@ -65,9 +65,9 @@ def _grid(splits: Splits, size: int) -> Tensor:
 
 
 def _label(panel: Any, columns: Sequence[Column], cells: Tensor, title: str = "") -> None:
-    panel.set(xlabel=_text(columns[0].name), xlim=_span(cells[:, 0]), title=title)
+    panel.set(xlabel=plain_text(columns[0].name), xlim=_span(cells[:, 0]), title=title)
     if len(columns) > 1:
-        panel.set(ylabel=_text(columns[1].name), ylim=_span(cells[:, 1]))
+        panel.set(ylabel=plain_text(columns[1].name), ylim=_span(cells[:, 1]))
 
 
 def has_plain_axes(splits: Splits) -> bool:
@@ -80,15 +80,15 @@ def has_plain_axes(splits: Splits) -> bool:
 def densities(splits: Splits, log_probs: Mapping[str, LogProb]) -> Figure:
     columns, x = splits.schema.axes, splits.train.x
     if len(columns) == 1:
-        figure, (panel,) = _panels(1, 1, 7, 3.5)
+        figure, (panel,) = panel_grid(1, 1, 7, 3.5)
         grid = _grid(splits, 600)
         panel.hist(x[:, 0], 60, range=_span(x[:, 0]), density=True, color=DATA_COLOUR, alpha=0.4)
         for name, log_prob in log_probs.items():
-            panel.plot(grid, log_prob(grid).exp(), **_style(name))
+            panel.plot(grid, log_prob(grid).exp(), **style_of(name))
         _label(panel, columns, x, "Density over the training rows")
         panel.legend()
         return figure
-    figure, panels = _panels(len(log_probs), 4, 3.3, 3.2)
+    figure, panels = panel_grid(len(log_probs), 4, 3.3, 3.2)
     grid = _grid(splits, PIXELS)
     images = {name: each(grid).exp().view(PIXELS, PIXELS).T for name, each in log_probs.items()}
     brightest = float(torch.stack([image.max() for image in images.values()]).median())
@@ -103,7 +103,7 @@ def densities(splits: Splits, log_probs: Mapping[str, LogProb]) -> Figure:
 
 def score_field(splits: Splits, log_prob: LogProb) -> Figure:
     columns, x = splits.schema.axes, splits.train.x
-    figure, (panel,) = _panels(1, 1, 5.5, 5 if len(columns) == 2 else 3.5)
+    figure, (panel,) = panel_grid(1, 1, 5.5, 5 if len(columns) == 2 else 3.5)
     grid, spread = _grid(splits, ARROWS if len(columns) == 2 else 300), x.std(0)
     score = score_and_laplacian(log_prob, grid, spread / 100)[0]
     if len(columns) == 1:
@@ -150,7 +150,7 @@ def _bins(column: Column, cells: Tensor) -> tuple[int, tuple[float, float]]:
 
 def marginals(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
     schema, shown = splits.schema, _varying(splits)[:MOST_MARGINALS]
-    figure, panels = _panels(len(shown), 4, 3.1 if len(shown) > 1 else 7, 2.5)
+    figure, panels = panel_grid(len(shown), 4, 3.1 if len(shown) > 1 else 7, 2.5)
     for panel, j in zip(panels, shown, strict=True):
         column, real = schema.columns[j], splits.train.values[:, j]
         real, drawn = real[real.isfinite()], {name: rows[:, j] for name, rows in samples.items()}
@@ -158,7 +158,9 @@ def marginals(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
             places = real.long().bincount(minlength=len(column.categories)).argsort(descending=True)
             ranks = places.argsort().clamp(max=MOST_CATEGORIES)
             real, drawn = ranks[real.long()], {n: ranks[cells.long()] for n, cells in drawn.items()}
-            names = [_text(column.categories[k])[:18] for k in places[:MOST_CATEGORIES].tolist()]
+            names = [
+                plain_text(column.categories[k])[:18] for k in places[:MOST_CATEGORIES].tolist()
+            ]
             names += ["others"] if len(places) > MOST_CATEGORIES else []
             bins, span = len(names), (-0.5, len(names) - 0.5)
             panel.set_xticks(range(bins), names, rotation=90 if bins > 3 else 0, fontsize=8)
@@ -169,8 +171,8 @@ def marginals(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
         shape = {"bins": bins, "range": span, "density": True}
         panel.hist(real.numpy(), color=DATA_COLOUR, alpha=0.45, label="Training rows", **shape)
         for name, cells in drawn.items():
-            panel.hist(cells.numpy(), histtype="step", linewidth=1.4, **shape, **_style(name))
-        panel.set(xlabel=_text(column.name), yticks=[])
+            panel.hist(cells.numpy(), histtype="step", linewidth=1.4, **shape, **style_of(name))
+        panel.set(xlabel=plain_text(column.name), yticks=[])
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     return figure
 
@@ -196,8 +198,8 @@ def scatter(splits: Splits, samples: Mapping[str, Tensor]) -> Figure | None:
         return None
     clouds = {"Training rows": (real, DATA_COLOUR)}
     for name, rows in samples.items():
-        clouds[LABELS[name]] = (rows[: max(len(real), 500)], _style(name)["color"])
-    figure, panels = _panels(len(pairs) * len(clouds), len(clouds), 3.1, 3)
+        clouds[LABELS[name]] = (rows[: max(len(real), 500)], style_of(name)["color"])
+    figure, panels = panel_grid(len(pairs) * len(clouds), len(clouds), 3.1, 3)
     for panel, ((i, j), title) in zip(panels, itertools.product(pairs, clouds), strict=True):
         rows, colour = clouds[title]
         panel.scatter(rows[:, i], rows[:, j], s=4, color=colour, alpha=0.6, linewidths=0)
@@ -226,18 +228,21 @@ def category_pairs(splits: Splits, samples: Tensor) -> Figure | None:
     related = {pair: information(shares(real, *pair)) for pair in itertools.combinations(common, 2)}
     if not (pairs := _most_related(related, 3)):
         return None
-    figure, panels = _panels(2 * len(pairs), 2, 5.6, 4.2)
+    figure, panels = panel_grid(2 * len(pairs), 2, 5.6, 4.2)
     sets = {"Training rows": real, "EBM": samples}
     for panel, ((i, j), title) in zip(panels, itertools.product(pairs, sets), strict=True):
         table = shares(sets[title], i, j).numpy()
         scale = LogNorm(1 / POINTS / 2, float(shares(real, i, j).max()))
         image = panel.imshow(np.where(table > 0, table, np.nan), "Blues", scale, aspect="auto")
         down, across = (
-            [_text(fidelity.label(schema, k, v))[:24] for v in common[k].tolist()] for k in (i, j)
+            [plain_text(fidelity.label(schema, k, v))[:24] for v in common[k].tolist()]
+            for k in (i, j)
         )
         panel.set_yticks(range(len(down)), down, fontsize=8)
         panel.set_xticks(range(len(across)), across, rotation=40, ha="right", fontsize=8)
-        panel.set(title=title, xlabel=_text(schema.names[j]), ylabel=_text(schema.names[i]))
+        panel.set(
+            title=title, xlabel=plain_text(schema.names[j]), ylabel=plain_text(schema.names[i])
+        )
         if title == "EBM":
             figure.colorbar(image, label="share of rows")
     return figure
@@ -251,11 +256,11 @@ def frequencies(splits: Splits, samples: Mapping[str, Tensor]) -> Figure:
         i, j = torch.triu_indices(x.shape[1], x.shape[1], 1)
         return x.mean(0), torch.atleast_2d(x.T.cov())[i, j]
 
-    figure, panels = _panels(2, 2, 4.4, 4.2)
+    figure, panels = panel_grid(2, 2, 4.4, 4.2)
     titles, real = ("Mean of each column", "Covariance of each pair"), moments(splits.train.x)
     for name, x in reversed(list(samples.items())):
         for panel, seen, drawn in zip(panels, real, moments(splits.schema.encode(x)), strict=True):
-            panel.scatter(seen, drawn, s=9, linewidths=0, **_style(name))
+            panel.scatter(seen, drawn, s=9, linewidths=0, **style_of(name))
     for panel, title in zip(panels, titles, strict=True):
         panel.axline((0, 0), slope=1, color=DATA_COLOUR, linewidth=0.8, zorder=0)
         panel.set(title=title, xlabel="in the training rows", ylabel="in samples")
@@ -267,11 +272,11 @@ def curves(
     x: Any, panels: Mapping[str, Mapping[str, Any]], xlabel: str, ylabel: str = "", rows: Any = None
 ) -> Figure:
     """Named curves over x in titled panels. One called "truth" is dashed; `rows` become a rug."""
-    figure, axes = _panels(len(panels), 3, 3.7 if len(panels) > 1 else 6, 3)
+    figure, axes = panel_grid(len(panels), 3, 3.7 if len(panels) > 1 else 6, 3)
     for panel, (title, lines) in zip(axes, panels.items(), strict=True):
         panel.set_prop_cycle(color=[COLOURS[name] for name in ("ebm", "gmm", "kde", "histogram")])
         for name, y in lines.items():
-            style = _style(name) if name == "truth" else {"label": name}
+            style = style_of(name) if name == "truth" else {"label": name}
             panel.plot(x, y, marker="o" if len(x) < 20 else None, **style)
         if rows is not None:
             panel.plot(rows, 0 * rows, "|", color=DATA_COLOUR)
@@ -285,11 +290,11 @@ def learning_curve(
     baselines: Mapping[str, float],
     measure: str = "validation log-likelihood",
 ) -> Figure:
-    figure, (panel,) = _panels(1, 1, 7.5, 3.5)
+    figure, (panel,) = panel_grid(1, 1, 7.5, 3.5)
     steps, values = zip(*history, strict=True)
-    panel.plot(steps, values, marker="o", markersize=3, **_style("ebm"))
+    panel.plot(steps, values, marker="o", markersize=3, **style_of("ebm"))
     for name, value in baselines.items():
-        panel.axhline(value, **_style(name))
+        panel.axhline(value, **style_of(name))
     panel.set(xlabel="step", ylabel=measure)
     figure.legend(loc="outside right upper")
     return figure
