@@ -4,7 +4,8 @@
 
 FOLDER holds NAME.train.csv.gz and NAME.test.csv.gz. JUDGE is a Python file with the functions
 detection(test, synthetic), efficacy(test, synthetic, target) and closeness(train, test, synthetic).
-`--synthetic` judges another synthesiser's NAME.csv files too. `gaps` needs miceforest.
+`--synthetic` judges another synthesiser's NAME.csv files too. `gaps` needs miceforest, with
+lightgbm 4.5.
 """
 
 import argparse
@@ -64,9 +65,11 @@ def gaps(train, test, target, seed, judge):
     found = {}
     typed = gappy.astype(dict.fromkeys(labels, "category"))
     fills = {"ebm": ours}
+    # Its usual matching fails on rare categories.
+    matching = dict.fromkeys(numbers, "normal") | dict.fromkeys(labels, "fast")
     for name, candidates in (("miceforest", 5), ("miceforest, no matching", 0)):
         kernel = miceforest.ImputationKernel(
-            typed, mean_match_candidates=candidates, random_state=seed
+            typed, mean_match_strategy=matching, mean_match_candidates=candidates, random_state=seed
         )
         kernel.mice(3)
         fills[name] = kernel.complete_data()
