@@ -35,7 +35,7 @@ from ebm.training.tables import BinaryProblem, RealProblem
 
 log = logging.getLogger(__name__)
 
-VALIDATIONS, MOST_STEPS_BETWEEN_VALIDATIONS = 16, 1000
+MOST_STEPS_BETWEEN_VALIDATIONS = 1000
 TRIAL_SIGMAS, TRIAL_STEPS = (0.4, 0.2, 0.1, 0.05, 0.025), 1000
 # For each kind of data: its problem, its default model and loss, and what to call it.
 KINDS: dict[str, tuple[Any, str, str, str]] = {
@@ -183,7 +183,7 @@ def _schedule(problem: Problem, net: nn.Module, plan: Plan, loss: Objective) -> 
     slow = plan.device == "cpu" and not has_bfloat16("cpu")
     usual = min(recipe.steps, recipe.most_slow_steps) if slow else recipe.steps
     steps = plan.max_steps or math.ceil(min(usual / cost, plan.most_default_steps))
-    interval = plan.val_check_interval or max(25, math.ceil(steps / VALIDATIONS))
+    interval = plan.val_check_interval or max(25, math.ceil(steps / recipe.validations))
     return Schedule(
         int(steps),
         math.ceil(batch_size / (2 * members)) * 2 * members,  # whole ±z pairs for every member

@@ -37,6 +37,7 @@ class Recipe:
     steps: int
     weight_decay: float
     most_slow_steps: float = math.inf  # on a CPU without bfloat16
+    validations: int = 16
 
     @classmethod
     def for_table(cls, rows: int, dim: int) -> "Recipe":
@@ -44,7 +45,9 @@ class Recipe:
         if dim <= 2:
             return cls(_mlp(64, 6, 1), 768, min(4000, 300 + 2 * rows), 0.0)
         if dim > 40:  # a network narrower than its input cannot correct every direction
-            return cls(_mlp(128 if dim <= 128 else 256, 4, 2), 136, min(7000, 300 + 4 * rows), 0.03)
+            mlp, steps = _mlp(128 if dim <= 128 else 256, 4, 2), min(7000, 300 + 4 * rows)
+            # Each validation there has to anneal, which takes as long as hundreds of steps.
+            return cls(mlp, 136, steps, 0.03, validations=16 if dim <= 64 else 4)
         if rows < 8000:
             return cls(_mlp(64, 6, 4), 136, min(8000, 300 + 4 * rows), 0.03)
         return cls(_mlp(64, 8, 2), 272, 11000, 0.03)
