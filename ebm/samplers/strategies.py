@@ -12,6 +12,7 @@ from ebm.derivatives import EnergyFunction
 from ebm.distributions.mixture import Mixture
 from ebm.distributions.proposal import HeavyTailed, Proposal, bridge
 from ebm.errors import EBMError
+from ebm.nets.blend import Blend
 from ebm.nets.network_energy import NetworkEnergy
 from ebm.samplers.chains import Mover, anneal, resample, run_chains
 from ebm.samplers.jump import Jump
@@ -63,6 +64,8 @@ class Ladder:
     def path(self, target: Target) -> tuple[Proposal, list[EnergyFunction]]:
         energy, proposal, top = target
         levels = round(self.levels * max(1, math.sqrt(proposal.dim / 10)))
+        if isinstance(energy, Blend):  # only the network's share is left to bring in
+            levels = min(levels, max(8, round(levels * (1 - energy.share))))
         if top is None or not (
             isinstance(energy, NetworkEnergy) and isinstance(proposal, HeavyTailed)
         ):

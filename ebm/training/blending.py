@@ -18,7 +18,9 @@ from ebm.tensors import generator_for
 log = logging.getLogger(__name__)
 
 SHARES = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
-DRAWS, FEWEST_EFFECTIVE_DRAWS = 12_000, 150
+DRAWS, FEWEST_EFFECTIVE_DRAWS = 12_000, 300
+# Beyond this, the network's own log Z is seldom confirmed, and its estimate flatters it.
+MOST_AXES_ALONE = 64
 SMALLEST_GAIN = 0.02  # nats; for less, the energy stays the network's alone
 PROPOSAL_BONUS = 0.03  # nats for a whole share: of equals, the blend that is quickest to sample
 
@@ -50,10 +52,9 @@ def blended(
     for sigma in [each for each in sigmas if each <= latent.network.sigma][-3:]:
         found |= merits(sigma)
     sigma, share = max(found, key=lambda choice: found[choice] + PROPOSAL_BONUS * choice[1])
-    if not found[sigma, share] > network_merit + SMALLEST_GAIN:
+    if val.shape[1] <= MOST_AXES_ALONE and not found[sigma, share] > network_merit + SMALLEST_GAIN:
         return latent
-    gain = found[sigma, share] - network_merit
-    log.info("Taking %.0f%% of the energy from mixtures gains %.2f nats.", 100 * share, gain)
+    log.info("Validation rows give mixtures %.0f%% of the energy.", 100 * share)
     final = ensemble.refitted(torch.cat([val, train]), torch.cat([splits.val.weights, weights]))
     return replace(latent, network=latent.network.at(sigma), mixture=final.mixture, share=share)
 
