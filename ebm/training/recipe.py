@@ -45,7 +45,8 @@ class Recipe:
         if dim <= 2:
             return cls(_mlp(64, 6, 1), 768, min(4000, 300 + 2 * rows), 0.0)
         if dim > 40:  # a network narrower than its input cannot correct every direction
-            mlp, steps = _mlp(128 if dim <= 128 else 256, 4, 2), min(7000, 300 + 4 * rows)
+            width, most_steps = (128, 7000) if dim <= 128 else (256, 4000)
+            mlp, steps = _mlp(width, 4, 2), min(most_steps, 300 + 4 * rows)
             # Each validation there has to anneal, which takes as long as hundreds of steps.
             return cls(mlp, 136, steps, 0.03, validations=16 if dim <= 64 else 4)
         if rows < 8000:
