@@ -1,4 +1,4 @@
-"""What a evaluator of a trained model ends in: metrics.json and report.html."""
+"""What the evaluation of a trained model ends in: metrics.json and report.html."""
 
 import json
 import math
