@@ -24,6 +24,8 @@ def test_a_blend_has_the_gradient_and_weights_of_its_definition():
     blend = Blend(network, HeavyTailed(mixture), 0.3)
     torch.testing.assert_close(blend(y), 0.7 * network(y) + 0.3 * blend.proposal(y))
     torch.testing.assert_close(log_ratio(blend, blend.proposal, y), blend.proposal(y) - blend(y))
+    direct = -blend(y.double()) - mixture.log_prob(y.double())
+    torch.testing.assert_close(blend.log_gaussian_weights(y.double()), direct, atol=1e-5, rtol=1e-5)
     (expected,) = torch.autograd.grad(blend(rows := y.clone().requires_grad_()).sum(), rows)
     torch.testing.assert_close(blend.sweep(y).gradient, expected, atol=1e-4, rtol=1e-4)
 

@@ -63,8 +63,10 @@ class Mixture:
 
     def log_joint(self, x: Tensor) -> Tensor:
         """log p(x, k): (n, K)."""
-        constant = self.log_scales - self.dim / 2 * math.log(2 * math.pi)
-        return constant - in_chunks(self.squared_distances, x, self.chunk_rows) / 2
+        return self.log_joint_at(in_chunks(self.squared_distances, x, self.chunk_rows))
+
+    def log_joint_at(self, squared: Tensor) -> Tensor:
+        return self.log_scales - self.dim / 2 * math.log(2 * math.pi) - squared / 2
 
     def log_prob(self, x: Tensor) -> Tensor:
         return in_chunks(lambda rows: self.log_joint(rows).logsumexp(1), x, self.chunk_rows)

@@ -51,8 +51,11 @@ class HeavyTailed:
         tail = (squared.float() / FREEDOM + 1).log() * ((FREEDOM + d) / 2)
         return (scales + light - squared / 2).float(), (scales + heavy).float() - tail
 
+    def energy_at(self, squared: Tensor) -> Tensor:
+        return -torch.cat(self._terms(squared), 1).logsumexp(1)
+
     def _energy(self, x: Tensor) -> Tensor:
-        return -torch.cat(self._terms(self.mixture.squared_distances(x)), 1).logsumexp(1)
+        return self.energy_at(self.mixture.squared_distances(x))
 
     def __call__(self, x: Tensor) -> Tensor:
         return in_chunks(self._energy, x.to(self.mixture.means), self.mixture.chunk_rows).to(x)

@@ -20,7 +20,8 @@ from ebm.inference.latent import Latent
 from ebm.tensors import in_chunks
 from ebm.transforms.schema import Schema, find_columns
 
-DRAWS, CHUNK_VALUES = 1024, 2**21
+DRAWS, DISCRETE_DRAWS = 256, 1024  # discrete cells only weigh the draws, so they need more
+CHUNK_VALUES = 2**21
 SITE_CELLS, SITE_REACH = 64, 4.0  # the latter in standard deviations of the noise
 LOOSENING = 0.9  # sites are made a little wide, which keeps the weights bounded
 PINNED = 1e12  # the precision of a cell that has no noise
@@ -52,33 +53,32 @@ def denoise(joint: Joint, values: Tensor, sigma: Tensor) -> Tensor:
     parts = schema.expanded(values.masked_fill(sigma > 0, math.nan))[:, len(sigma) :]
     variables, sigma = torch.cat([values, parts], 1), torch.cat([sigma, parts[0].nan_to_num() * 0])
     assert isinstance(mixture, Mixture)
-    rows = CHUNK_VALUES // (len(sigma) * max(8 * DRAWS, mixture.means.numel()))
-    means = in_chunks(lambda part: _posterior_mean(joint, part, sigma), variables, rows)
+    draws = DISCRETE_DRAWS if schema.discrete else DRAWS
+    rows = CHUNK_VALUES // (len(sigma) * max(8 * draws, mixture.means.numel()))
+    means = in_chunks(lambda part: _posterior_mean(joint, part, sigma, draws), variables, rows)
     return torch.where(noisy, means[:, : values.shape[1]], values)
 
 
-def _posterior_mean(joint: Joint, values: Tensor, sigma: Tensor) -> Tensor:
-    schema, latent, noise = joint.schema, joint.latent, joint.noise(1, DRAWS, None)
+def _posterior_mean(joint: Joint, values: Tensor, sigma: Tensor, draws: int) -> Tensor:
+    schema, latent, noise = joint.schema, joint.latent, joint.noise(1, draws, None)
     assert isinstance(latent, Latent)
     centres, precisions = _sites(latent, schema, values, sigma)
     w = _draw(latent, centres, precisions, noise)
-    flat, seen = w.flatten(0, 1), values.repeat_interleave(DRAWS, 0)
-    clean = schema.decode(latent.transform.columnwise_inverse(flat), valid=False)
+    flat, seen = w.flatten(0, 1), values.repeat_interleave(draws, 0)
+    clean = schema.decode(latent.transform.columnwise_inverse(flat, refined=False), valid=False)
     misfit = ((clean - seen) / sigma)[:, schema.modelled].square().view_as(w)
     site = precisions[:, None] * (w - centres[:, None]) ** 2
     noisy = (sigma > 0)[schema.modelled] & (precisions > 0)
     log_weights = torch.where(noisy[:, None], site - misfit, 0.0).sum(2).flatten() / 2
-    log_weights -= latent.energy(flat @ latent.transform.matrix) + latent.column_mixture.log_prob(
-        flat
-    )
+    log_weights += latent.log_weights(flat)
     if joint.discrete and schema.discrete:
         clean[:, schema.discrete] = seen[:, schema.discrete]
         clean = torch.where((sigma == 0) & seen.isfinite(), seen, clean)
         uniform = noise.discrete.expand(len(values), -1, -1).flatten(0, 1)
         clean, more = joint.discrete.completed(schema, clean, uniform, sigma)
         clean, log_weights = schema.with_derived(clean), log_weights + more
-    weights = log_weights.view(-1, DRAWS, 1).softmax(1)
-    return (weights * clean.view(len(values), DRAWS, -1)).sum(1)
+    weights = log_weights.view(-1, draws, 1).softmax(1)
+    return (weights * clean.view(len(values), draws, -1)).sum(1)
 
 
 def _sites(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +99,7 @@ def _sites(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> tup
 
 
 def _draw(latent: Latent, centres: Tensor, precisions: Tensor, noise: Noise) -> Tensor:
-    """From the mixture times the sites: (rows, DRAWS, d)."""
+    """From the mixture times the sites: (rows, draws, d)."""
     mixture = latent.column_mixture
     prior = mixture.inverse_factors.mT @ mixture.inverse_factors
     offsets = (mixture.means - centres[:, None])[..., None]

@@ -103,6 +103,13 @@ class Latent(_Axes):
         y, log_det = self.transform.forward(x)
         return log_det - self.energy(y)
 
+    def log_weights(self, w: Tensor) -> Tensor:
+        """log(exp(−E) / column_mixture), at draws of the latter."""
+        y, log_det = w @ self.transform.matrix, self.transform.matrix.slogdet().logabsdet
+        if isinstance(self.energy, Blend):
+            return self.energy.log_gaussian_weights(y) - float(log_det)
+        return -self.energy(y) - self.column_mixture.log_prob(w)
+
     def completions(self, x: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         mixture, transform, count = self.column_mixture, self.transform, noise.uniform.shape[1]
         w, log_slopes = transform.columnwise(x)
@@ -111,12 +118,11 @@ class Latent(_Axes):
         )
         draws, log_weights = w[:, None].repeat(1, count, 1), x.new_zeros(len(x), count)
         for rows, filled, log_seen in gaps.completions(mixture, w, noise):
-            flat = filled.flatten(0, 1)
-            log_ratio = -self.energy(flat @ transform.matrix) - mixture.log_prob(flat)
+            log_ratio = self.log_weights(filled.flatten(0, 1))
             log_weights[rows] = log_ratio.view(-1, count) + (log_seen + log_dets[rows])[:, None]
             draws[rows] = filled
         gappy, result = x.isnan().any(1), x[:, None].repeat(1, count, 1)
-        inverted = transform.columnwise_inverse(draws[gappy].flatten(0, 1))
+        inverted = transform.columnwise_inverse(draws[gappy].flatten(0, 1), refined=False)
         result[gappy] = inverted.view(-1, count, x.shape[1])
         return torch.where(x.isnan()[:, None], result, x[:, None]), log_weights
 

@@ -8,6 +8,7 @@ from ebm.derivatives import Derivatives
 from ebm.distributions.proposal import HeavyTailed
 from ebm.nets.network_energy import NetworkEnergy
 from ebm.operations import Sum
+from ebm.tensors import in_chunks
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,14 @@ class Blend:
     def log_weights(self, y: Tensor) -> Tensor:
         """log(exp(−E) / q), with one evaluation of q."""
         return (1 - self.share) * (self.proposal(y) - self.network(y))
+
+    def log_gaussian_weights(self, y: Tensor) -> Tensor:
+        """The same for draws of the mixture without its heavy tails."""
+        mixture = self.proposal.mixture
+
+        def of_mixtures(rows: Tensor) -> Tensor:
+            squared = mixture.squared_distances(rows)
+            tailed = self.proposal.energy_at(squared).double()
+            return self.share * tailed + mixture.log_joint_at(squared).logsumexp(1)
+
+        return -(1 - self.share) * self.network(y) - in_chunks(of_mixtures, y, mixture.chunk_rows)

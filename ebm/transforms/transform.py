@@ -64,10 +64,12 @@ class Transform:
         w, log_slope = in_chunks(chunk, x, CHUNK_VALUES // self.dim).unbind(1)
         return w, log_slope
 
-    def columnwise_inverse(self, w: Tensor) -> Tensor:
+    def columnwise_inverse(self, w: Tensor, refined: bool = True) -> Tensor:
+        """Unless `refined`, it is good to about four digits, which is plenty for random draws."""
+
         def chunk(rows: Tensor) -> Tensor:
-            for stage in reversed(self._stages()):
-                rows = stage.inverse(rows)
+            rows = self.relief.inverse(rows) if self.relief else rows
+            rows = self.warp.inverse(rows, 2 if refined else 0) if self.warp else rows
             rows = rows * self.scale + self.centre
             if self.ranks:
                 columns = enumerate(rows.T)

@@ -38,14 +38,14 @@ class Warp:
         table = in_chunks(lambda x: self.forward(x)[0], grid[:, None], 512)
         return grid, table.T.contiguous()
 
-    def inverse(self, w: Tensor) -> Tensor:
+    def inverse(self, w: Tensor, newton_steps: int = 2) -> Tensor:
         """Interpolate in a table of the warp, then take Newton steps inside that cell."""
         grid, table = self._table
         above = torch.searchsorted(table, w.T.contiguous()).clamp(1, len(grid) - 1)
         start, end = table.gather(1, above - 1).T, table.gather(1, above).T
         low, high = grid[above.T - 1], grid[above.T]
         x = low.lerp(high, ((w - start) / (end - start)).clamp(0, 1))
-        for _ in range(2):
+        for _ in range(newton_steps):
             value, log_slope = self.forward(x)
             x = (x - (value - w) * (-log_slope).exp()).clamp(low, high)
         return x
