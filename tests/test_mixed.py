@@ -194,3 +194,16 @@ def test_the_imputer_keeps_a_frames_cells_and_types(sales):
     filled = imputer.fit_transform(rows := sales[:200])
     assert filled.notna().all(axis=None)
     pd.testing.assert_frame_equal(filled.mask(rows.isna()), rows)
+
+
+def test_rows_of_another_population_stand_out_though_their_cells_agree():
+    random = np.random.default_rng(0)
+
+    def patients(n, severity):
+        level = np.clip(random.normal(severity, 1, (n, 1)) + random.normal(0, 1, (n, 6)), 1, 10)
+        return (
+            pd.DataFrame(level.round()).add_prefix("sign ").assign(ward=random.choice([*"AB"], n))
+        )
+
+    model = fitted(patients(400, 2))
+    assert (model.p_value(patients(200, 8)) <= 0.05).mean() > 0.95

@@ -100,11 +100,14 @@ class NumberRule(OutlierRule):
         unusual = energy - log_det if latent.transform.support else energy
         return torch.stack([unusual, energy - log_det, in_chunks(distance, rows, CHUNK_ROWS)], 1)
 
-    def scores(self, joint: Joint, values: Tensor) -> Tensor:
+    def strangeness(self, joint: Joint, values: Tensor) -> Tensor:
         rows = min(16 * CHUNK_ROWS, 2**20 // values.shape[1])
         views = in_chunks(lambda part: self.views(joint, part), values, rows)
+        return ((views - self.centres) / self.spreads).sum(1)
+
+    def scores(self, joint: Joint, values: Tensor) -> Tensor:
         unseen = joint.schema.unseen(values).sum(1)
-        return ((views - self.centres) / self.spreads).sum(1) + UNSEEN_PENALTY * unseen
+        return self.strangeness(joint, values) + UNSEEN_PENALTY * unseen
 
 
 @dataclass(frozen=True)
@@ -113,10 +116,31 @@ class CellRule(OutlierRule):
 
     Likelihood would flag every rare row. Here q, the law of a wrong cell, is mostly the column's
     own marginal, and otherwise spread evenly over its bins and far into its tails.
+
+    The cells of a row from another population may well agree with each other. So the score also
+    rises with the row's strangeness as a whole, once that passes most ordinary rows'.
     """
 
     conditionals: BinnedModel
     rows: int  # that it was fitted on
+    whole_rows: NumberRule
+    onset: float = 0.0  # the strangeness at which the rise begins
+    slope: float = 0.0
+
+    @classmethod
+    def fit(cls, joint: Joint, ordinary: Tensor, held_out: int) -> "CellRule":
+        train, held = ordinary[held_out:], ordinary[:held_out]
+        conditionals = fit_leave_one_out(
+            joint.schema, Examples(train, torch.ones_like(train[:, 0]), held), 0
+        )
+        rule = cls(torch.empty(0), conditionals, len(ordinary) + 2, NumberRule.fit(joint, ordinary))
+        measures = (rule.scores, rule.whole_rows.strangeness)
+        usual = torch.stack([measure(joint, held[:REFERENCE_ROWS]) for measure in measures])
+        middle, high = usual.quantile(usual.new_tensor([0.5, 0.9]), dim=1)
+        spreads = (high - middle).clamp(min=0.1).tolist()
+        return replace(
+            rule, onset=float(middle[1]) + spreads[1] / 2, slope=2 * spreads[0] / spreads[1]
+        )
 
     def _log_odds(self, joint: Joint, values: Tensor) -> Tensor:
         """Of each variable; −∞ for an empty cell."""
@@ -138,7 +162,9 @@ class CellRule(OutlierRule):
 
     def scores(self, joint: Joint, values: Tensor) -> Tensor:
         odds = self._log_odds(joint, values)
-        return (odds.logsumexp(1) - odds.isfinite().sum(1).clamp(min=1).log()).nan_to_num(neginf=0)
+        of_cells = odds.logsumexp(1) - odds.isfinite().sum(1).clamp(min=1).log()
+        excess = (self.whole_rows.strangeness(joint, values) - self.onset).clamp(min=0)
+        return of_cells.nan_to_num(neginf=0) + self.slope * excess
 
     def blame(self, joint: Joint, values: Tensor) -> Tensor:
         """The chance that each cell is the wrong one, if one is."""
@@ -155,10 +181,7 @@ def fit_outlier_rule(
 ) -> OutlierRule:
     schema, rule = joint.schema, OutlierRule(torch.empty(0))
     if any(schema.variables[j].categories for j in schema.discrete):
-        held_out = held_out or len(ordinary) // 8 + 1
-        train = ordinary[held_out:]
-        examples = Examples(train, torch.ones_like(train[:, 0]), ordinary[:held_out])
-        rule = CellRule(torch.empty(0), fit_leave_one_out(schema, examples, 0), len(ordinary) + 2)
+        rule = CellRule.fit(joint, ordinary, held_out or len(ordinary) // 8 + 1)
     elif isinstance(joint.latent, Latent):
         rule = NumberRule.fit(joint, ordinary)
     return replace(rule, calibration=without_outliers(rule.scores(joint, untouched)))
