@@ -42,6 +42,13 @@ def shop(tmp_path_factory):
 def shop_run(shop, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "shop, ä (1)"
     command(
-        "train", "data=table", f"data.path={shop}", f"out={out}", "model.members=2", "model.depth=4"
+        "train",
+        "data=table",
+        f"data.path={shop}",
+        f"out={out}",
+        "model.members=2",
+        "model.depth=4",
+        "trainer.max_steps=800",
+        "anchor=true",
     )
     return out

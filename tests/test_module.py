@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import Plain, Quadratic, command, scrambled, splits_of
+from helpers import Plain, Quadratic, command, scrambled, small, splits_of
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -197,9 +197,10 @@ def test_a_conditional_network_trains_and_samples():
 
 def test_shaped_rows_from_an_npy_file_keep_their_shape():
     np.save("rows.npy", x := np.random.default_rng(0).normal(size=(100, 2, 2)) * [1, 5])
-    command("train", "data=table", "data.path=rows.npy", "trainer.max_steps=5", "out=run")
+    tiny = ("trainer.max_steps=5", "model.width=8", "model.depth=1", "model.members=1")
+    command("train", "data=table", "data.path=rows.npy", *tiny, "out=run")
     command("sample", "checkpoint=run", "n=3", "out=drawn.npy")
     assert np.load("drawn.npy").shape == (3, 2, 2)
     assert ebm.load("run").latent.transform.kind == "isotropic"
-    fitted = ebm.DensityEstimator(max_steps=2, random_state=0).fit(x)
+    fitted = ebm.DensityEstimator(small, max_steps=2, random_state=0).fit(x)
     assert fitted.sample(3).shape == (3, 2, 2) and fitted.score_samples(x).shape == (100,)
