@@ -8,18 +8,20 @@ from torch import Tensor
 
 from ebm.distributions.proposal import log_ratio
 from ebm.samplers.strategies import Ladder, Target
-from ebm.tensors import uniform_like
+from ebm.tensors import in_chunks, uniform_like
 
-PILOT_DRAWS, MOST_VALUES = 4096, 2**18
-LOST_SHARE, LOWEST_ACCEPTANCE = 0.01, 0.02
+PILOT_DRAWS, MOST_VALUES = 8192, 2**18
+BOUNDS = 50 * 0.85 ** torch.arange(25)
+LOST_SHARE, MOST_LOST_SHARE = 0.01, 0.07
 
 
 @dataclass(frozen=True)
 class Rejection:
     """Accept a draw of the proposal with chance w / M, or else fall back on `Ladder`.
 
-    M cuts off a hundredth of the mass of the weights w, which bounds the error in any probability.
-    The weights must also add up to `log_z`: if they do not, the proposal misses a mode.
+    A bound M on the weights w thins out the places where the proposal has next to nothing. We take
+    the smallest that keeps within `LOST_SHARE` of what 50 would keep. `log_z` then shows how much
+    is lost in all, and so whether the proposal misses a mode.
     """
 
     log_z: float
@@ -28,15 +30,16 @@ class Rejection:
     def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
         def weighed(size: int) -> tuple[Tensor, Tensor]:
             x = target.proposal.sample(size, generator)
-            return x, (log_ratio(target.energy, target.proposal, x) - self.log_z).exp()
+            log_weights = in_chunks(
+                lambda rows: log_ratio(target.energy, target.proposal, rows), x, 4096
+            )
+            return x, (log_weights - self.log_z).exp()
 
         x, weights = weighed(PILOT_DRAWS)
-        ordered = weights.sort(descending=True).values
-        lost = (ordered.cumsum(0) - ordered * torch.arange(1, PILOT_DRAWS + 1)) / PILOT_DRAWS
-        bound = float(ordered[int((lost <= LOST_SHARE).sum()) - 1])
-        error = min(3 * float(weights.std()) / math.sqrt(PILOT_DRAWS) + LOST_SHARE, 0.1)
-        if not (bound < 1 / LOWEST_ACCEPTANCE and abs(float(weights.mean()) - 1) < error):
+        masses = weights.minimum(BOUNDS.to(weights)[:, None]).mean(1)
+        if not abs(masses[0] - 1) < MOST_LOST_SHARE:
             return Ladder().draw(target, n, generator)
+        bound = float(BOUNDS[int((masses >= masses[0] - LOST_SHARE).sum()) - 1])
         kept = [x[uniform_like(weights, generator) * bound < weights]]
         while (missing := n - sum(map(len, kept))) > 0:
             x, weights = weighed(
