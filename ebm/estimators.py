@@ -36,7 +36,13 @@ CALIBRATION_SHARE, MOST_CALIBRATION_ROWS = 0.15, 1999
 MOST_DETECTOR_STEPS = 3000
 
 
-def resolved(group: str, value: Any) -> Any:
+def seed_of(random_state: Any) -> int:
+    if isinstance(random_state, int | np.integer):
+        return int(random_state)
+    return int(check_random_state(random_state).randint(2**31))
+
+
+def _resolved(group: str, value: Any) -> Any:
     """A name as on the command line, or else the caller's own object."""
     if not isinstance(value, str):
         return value
@@ -98,12 +104,26 @@ class EnergyEstimator(BaseEstimator):
             return conform(X, schema, Speller(X, Format()))
         return X
 
-    def _fit(self, X: Any, sample_weight: Any, calibration_share: float, most_steps: float) -> None:
-        from ebm.training import (  # Lightning takes seconds to import, and scoring needs none
-            fit,
-            plan,
-        )
+    def _trained(self, splits: Any, anchor: bool = False, **settings: Any) -> Any:
+        """The model of `splits`, by this estimator's parameters and further `Plan` settings."""
+        from ebm.training import fit, plan  # Lightning takes seconds to import
 
+        chosen = plan.Plan(
+            model=_resolved("model", self.model),
+            loss=_resolved("loss", self.loss),
+            noise=_resolved("noise", self.noise),
+            transform=self.transform_kind,
+            optimization=self.optimization or Optimization(),
+            seed=self.seed_,
+            max_steps=self.max_steps,
+            device=fit.make_trainer(accelerator=self.accelerator).strategy.root_device.type,
+            **settings,
+        )
+        module = plan.build(splits, chosen)
+        fit.run(module, accelerator=self.accelerator, enable_progress_bar=self.verbose)
+        return fit.finish(module, anchor)
+
+    def _fit(self, X: Any, sample_weight: Any, calibration_share: float, most_steps: float) -> None:
         X = self._checked(X, reset=True)
         if isinstance(X, pd.DataFrame):
             read = interpret(X.reset_index(drop=True), Format(), {})
@@ -113,10 +133,7 @@ class EnergyEstimator(BaseEstimator):
         weights = _check_sample_weight(
             sample_weight, read.frame, dtype=np.float64, ensure_non_negative=True
         )
-        seed = self.random_state
-        if not isinstance(seed, int | np.integer):
-            seed = check_random_state(seed).randint(2**31)
-        self.seed_ = seed = int(seed)
+        self.seed_: int = seed_of(self.random_state)
         held = (
             calibration_rows(int((weights > 0).sum()), calibration_share)
             if calibration_share
@@ -124,7 +141,7 @@ class EnergyEstimator(BaseEstimator):
         )
         splits = split_frame(
             read.frame,
-            seed,
+            self.seed_,
             weights=torch.tensor(weights),
             test_rows=min(held, MOST_CALIBRATION_ROWS),
             types=read.types,
@@ -132,24 +149,8 @@ class EnergyEstimator(BaseEstimator):
         )
         if splits.left_out and not isinstance(X, pd.DataFrame):
             raise EBMError(f"These columns hold too few values: {', '.join(splits.left_out)}.")
-        parts = {
-            group: resolved(group, getattr(self, group)) for group in ("model", "loss", "noise")
-        }
-        chosen = plan.Plan(
-            transform=self.transform_kind,
-            optimization=self.optimization or Optimization(),
-            seed=seed,
-            max_steps=self.max_steps,
-            most_default_steps=most_steps,
-            device=fit.make_trainer(accelerator=self.accelerator).strategy.root_device.type,
-            **parts,
-        )
-        module = plan.build(splits, chosen)
-        fit.run(module, accelerator=self.accelerator, enable_progress_bar=self.verbose)
-        self.density_, self.left_out_ = (
-            fit.finish(module, anchor=self.max_steps is None),
-            read.left_out | splits.left_out,
-        )
+        self.density_ = self._trained(splits, self.max_steps is None, most_default_steps=most_steps)
+        self.left_out_ = read.left_out | splits.left_out
         self.notes_ = [*read.notes, *splits.notes]
         self.density_.schema = replace(splits.schema, named=isinstance(X, pd.DataFrame))
 

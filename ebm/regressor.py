@@ -6,22 +6,16 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from sklearn.base import RegressorMixin
-from sklearn.utils import check_array, check_consistent_length, check_random_state
+from sklearn.utils import check_array, check_consistent_length
 
 from ebm.data.interpreting import interpret
 from ebm.data.preparing import split_frame
 from ebm.data.targets import TargetSplits, with_targets
 from ebm.errors import EBMError
-from ebm.estimators import EnergyEstimator, resolved
+from ebm.estimators import EnergyEstimator, seed_of
 from ebm.io.format import Format
 from ebm.training.recipe import Optimization
 from ebm.transforms.schema import Schema
-
-
-def _seed(random_state: Any) -> int:
-    if isinstance(random_state, int | np.integer):
-        return int(random_state)
-    return int(check_random_state(random_state).randint(2**31))
 
 
 class Regressor(RegressorMixin, EnergyEstimator):
@@ -98,28 +92,13 @@ class Regressor(RegressorMixin, EnergyEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """A tenth of the rows choose the step to keep, and the noise level to read it at."""
-        from ebm.training import fit, plan  # Lightning takes seconds to import
-
         if y is None:
             raise EBMError("Regressor requires y to be passed, but the target y is None.")
         X = self._checked(X, reset=True)
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
         check_consistent_length(X, y)
-        self.seed_, self.target_shape_ = _seed(self.random_state), y.shape[1:]
-        chosen = plan.Plan(
-            model=resolved("model", self.model),
-            loss=resolved("loss", self.loss),
-            noise=resolved("noise", self.noise),
-            transform=self.transform_kind,
-            optimization=self.optimization or Optimization(),
-            contrastive=self.contrastive,
-            seed=self.seed_,
-            max_steps=self.max_steps,
-            device=fit.make_trainer(accelerator=self.accelerator).strategy.root_device.type,
-        )
-        module = plan.build(self._splits(X, y, self.seed_), chosen)
-        fit.run(module, accelerator=self.accelerator, enable_progress_bar=self.verbose)
-        self.density_ = fit.finish(module)
+        self.seed_, self.target_shape_ = seed_of(self.random_state), y.shape[1:]
+        self.density_ = self._trained(self._splits(X, y, self.seed_), contrastive=self.contrastive)
         return self
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:
@@ -143,4 +122,4 @@ class Regressor(RegressorMixin, EnergyEstimator):
     def sample(self, X: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         """(n, n_samples) or (n, n_samples, k). Without a `random_state`, calls differ."""
         rows = self._rows(X)
-        return self._shaped(self.density_.sample(rows, n_samples, _seed(random_state)))
+        return self._shaped(self.density_.sample(rows, n_samples, seed_of(random_state)))
