@@ -14,6 +14,7 @@ from ebm.operations import Sum
 from ebm.tensors import in_chunks, normal_like, uniform_like
 
 HEAVY_SHARE, FREEDOM = 0.3, 4
+WEIGHED_ROWS = 2048
 
 
 class Proposal(Protocol):
@@ -87,6 +88,10 @@ def log_ratio(energy: EnergyFunction, proposal: Proposal, x: Tensor) -> Tensor:
     if getattr(energy, "proposal", None) is proposal:
         return cast(Tensor, energy.log_weights(x))  # type: ignore[attr-defined]
     return proposal(x) - value_of(energy, x)
+
+
+def importance_log_weights(energy: EnergyFunction, proposal: Proposal, x: Tensor) -> Tensor:
+    return in_chunks(lambda rows: log_ratio(energy, proposal, rows), x, WEIGHED_ROWS).double()
 
 
 def bridge(start: EnergyFunction, end: EnergyFunction, temperatures: int) -> list[EnergyFunction]:

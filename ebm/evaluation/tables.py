@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ebm.data.splits import Splits
+from ebm.distributions.proposal import importance_log_weights
 from ebm.evaluation import figures, report, summary
 from ebm.evaluation.baselines import Baselines
 from ebm.evaluation.comparison import Comparison, compare
@@ -17,7 +18,7 @@ from ebm.evaluation.results import Evaluator, Results
 from ebm.inference.completion import Preprocessing
 from ebm.inference.latent import Latent
 from ebm.models.density import Density
-from ebm.normalizer.importance import importance_log_weights, log_mean_weight
+from ebm.normalizer.importance import log_mean_weight
 from ebm.samplers import Gibbs, Ladder
 from ebm.tensors import generator_for
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ebm.derivatives import EnergyFunction
 from ebm.distributions.gmm import GMM
-from ebm.distributions.proposal import HeavyTailed, Proposal, log_ratio
-from ebm.nets.network_energy import CHUNK_ROWS
+from ebm.distributions.proposal import HeavyTailed, Proposal, importance_log_weights
 from ebm.normalizer.estimate import LogZ
 from ebm.samplers.chains import effective_size, run_chains
 from ebm.samplers.mala import MALA
@@ -47,10 +46,6 @@ def pareto_k(log_weights: Tensor) -> float:
     shapes = (-rates[:, None] * excess).log1p().mean(1)
     posterior = (size * ((-rates / shapes).log() - shapes - 1)).softmax(0)
     return float((-(posterior @ rates) * excess).log1p().mean())
-
-
-def importance_log_weights(energy: EnergyFunction, proposal: Proposal, x: Tensor) -> Tensor:
-    return in_chunks(lambda rows: log_ratio(energy, proposal, rows), x, 4 * CHUNK_ROWS).double()
 
 
 def patched(

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ebm.distributions.proposal import log_ratio
+from ebm.distributions.proposal import importance_log_weights
 from ebm.samplers.strategies import Ladder, Target
-from ebm.tensors import in_chunks, uniform_like
+from ebm.tensors import uniform_like
 
 PILOT_DRAWS, MOST_VALUES = 8192, 2**18
 BOUNDS = 50 * 0.85 ** torch.arange(25)
@@ -30,9 +30,7 @@ class Rejection:
     def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
         def weighed(size: int) -> tuple[Tensor, Tensor]:
             x = target.proposal.sample(size, generator)
-            log_weights = in_chunks(
-                lambda rows: log_ratio(target.energy, target.proposal, rows), x, 4096
-            )
+            log_weights = importance_log_weights(target.energy, target.proposal, x).float()
             return x, (log_weights - self.log_z).exp()
 
         x, weights = weighed(PILOT_DRAWS)
