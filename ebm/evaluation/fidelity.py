@@ -10,7 +10,7 @@ from torch import Tensor
 from ebm.tensors import in_chunks
 from ebm.transforms.schema import Schema
 
-MOST_PAIRED_COLUMNS, MOST_PAIRED_VALUES, MOST_NAMED = 20, 1000, 5
+MOST_PAIRED_COLUMNS, MOST_NAMED = 20, 5
 
 
 def written(schema: Schema, values: Tensor) -> Tensor:
