@@ -56,3 +56,13 @@ def test_a_blended_model_gains_on_thin_structure_and_is_normalised():
     assert np.mean(truth - blended.log_prob(test)) < 0.3
     # Under the true density p, the mean of q/p is the mass that q puts where p can reach.
     assert 0.85 < np.exp(blended.log_prob(test) - truth).mean() < 1.05
+
+
+def test_the_heavy_tails_of_a_blend_yield_no_astronomical_samples():
+    x = np.random.default_rng(0).lognormal(size=(150, 12)).round(2)
+    x[::3, :4] = 0
+    model = trained(splits_of(x), 2, kind="warp", anchor=True)
+    assert model.latent.share > 0
+    model.normalize()
+    for given in (None, {"5": 1.0}):
+        assert model.sample(3000, seed=0, given=given).max() < 100 * x.max()

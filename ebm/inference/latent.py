@@ -27,6 +27,7 @@ from ebm.transforms.transform import Transform
 
 CHUNK_VALUES = 2**22
 BLENDED_HEAVY_SHARE = 0.1
+FARTHEST_WARPED = 4.5  # standard deviations, which a Gaussian passes 7 times in a million
 
 
 class _Axes:
@@ -39,6 +40,10 @@ class _Axes:
     def completions(self, x: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         """Draws (rows, draws, d) of the NaNs, with log weights of mean Z · p(the other cells)."""
         raise NotImplementedError
+
+    def tame(self, x: Tensor, given: Tensor) -> Tensor:
+        """Those completions of the row `given` that are fit to offer as samples."""
+        return x
 
     def marginal_log_density(self, x: Tensor) -> Tensor:
         """log p(observed cells) + log Z."""
@@ -102,6 +107,15 @@ class Latent(_Axes):
     def log_density(self, x: Tensor) -> Tensor:
         y, log_det = self.transform.forward(x)
         return log_det - self.energy(y)
+
+    def tame(self, x: Tensor, given: Tensor) -> Tensor:
+        """Heavy tails insure the likelihood, but undoing a warp makes them astronomical."""
+        if not self.transform.warp:
+            return x
+        spreads = self.column_mixture.moments()[1].diagonal().sqrt()
+        expected = self.transform.columnwise(self.filled_centrally(given))[0].abs()
+        limits = torch.maximum(FARTHEST_WARPED * spreads, expected + 2 * spreads)
+        return x[(self.transform.columnwise(x)[0].abs() <= limits).all(1)]
 
     def log_weights(self, w: Tensor) -> Tensor:
         """log(exp(−E) / column_mixture), at draws of the latter."""

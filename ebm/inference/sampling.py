@@ -26,7 +26,8 @@ def sample_many(
     def draw(size: int) -> Tensor:
         if weighed:
             return _from_pool(joint, row, size, sampler, generator)
-        return joint.finished(row, _axes(joint, row, size, sampler, generator), generator)
+        x = joint.latent.tame(_axes(joint, row, size, sampler, generator), schema.encode(row))
+        return joint.finished(row, x, generator) if len(x) else row[:0]
 
     return _within_range(joint, draw, n, row)
 
@@ -41,7 +42,7 @@ def _axes(
 
 
 def _within_range(joint: Joint, draw: Callable[[int], Tensor], n: int, row: Tensor) -> Tensor:
-    """Clamping a computed column to its range would break its formula, so we draw again."""
+    """Draw until n rows pass. Clamping a computed column instead would break its formula."""
     kept, size = row[:0], n
     for _ in range(MOST_REDRAWS):
         values = draw(size)
@@ -49,7 +50,7 @@ def _within_range(joint: Joint, draw: Callable[[int], Tensor], n: int, row: Tens
         if len(kept) >= n:
             return kept[:n]
         size = min(4 * n, math.ceil(1.5 * (n - len(kept)) * n / (len(kept) + 1))) + 16
-    raise EBMError("Hardly any sample keeps the computed columns within their range.")
+    raise EBMError("Hardly any sample keeps every column within its range.")
 
 
 def _out_of_range(joint: Joint, values: Tensor, given: Tensor) -> Tensor:

@@ -115,7 +115,8 @@ class Transform:
         scale = torch.where(scale > 0, scale, torch.where(spread > 0, spread, 1.0))
         w, warp, relief = (x - centre) / scale, None, None
         if kind in ("warp", "fine"):
-            warp = Warp.fit(w)
+            # Ranks already have power tails; a warp on top would give them no finite mean.
+            warp = Warp.fit(w).sparing(list(ranks))
             w = warp.forward(w)[0]
         if kind == "fine" and (relief := Relief.fit(w.unique(dim=0))):
             w = relief.forward(w)[0]

@@ -11,6 +11,7 @@ from ebm.tensors import in_chunks
 
 TERMS, STEPS, SUMMARY_ROWS = 6, 300, 512
 NARROWEST = 0.01  # in robust standard deviations; bounds the density that a tie can earn
+STRAIGHT = 1e3
 FARTHEST = 40.0  # the inverse is sought within sinh(±40) robust standard deviations
 
 
@@ -49,6 +50,13 @@ class Warp:
             value, log_slope = self.forward(x)
             x = (x - (value - w) * (-log_slope).exp()).clamp(low, high)
         return x
+
+    def sparing(self, columns: list[int]) -> "Warp":
+        """With those columns left as they are, by terms so wide that they are straight."""
+        index = torch.tensor(columns, dtype=torch.long)
+        parts = self.amplitudes, self.centres, self.widths, self.offsets
+        values = STRAIGHT / TERMS, 0.0, STRAIGHT, 0.0
+        return Warp(*(p.index_fill(0, index, v) for p, v in zip(parts, values, strict=True)))
 
     @classmethod
     def fit(cls, x: Tensor) -> "Warp":
