@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import Quadratic
+from helpers import Quadratic, splits_of, trained
 from scipy import stats
 
 from ebm.distributions.mixture import Mixture
 from ebm.errors import NormalizerError
 from ebm.inference.conformal import Conformal
+from ebm.inference.groups import distance_to_groups, microaggregate
 from ebm.inference.latent import Latent
 from ebm.models.density import Density
 from ebm.nets.network_energy import NetworkEnergy, Wall
@@ -92,3 +93,25 @@ def test_without_a_normaliser_only_the_energy_is_given(density):
     with pytest.raises(NormalizerError, match="the runs disagree"):
         unsure.log_prob(MEAN)
     assert np.isfinite(unsure.energy(MEAN))
+
+
+@pytest.mark.parametrize("n", [3, 5, 9, 64])
+def test_groups_give_the_distance_to_their_rows_without_holding_one(n):
+    rows, point = torch.randn(n, 3).double(), torch.randn(1, 3).double()
+    means, scatters = microaggregate(rows)
+    assert len(means) == max(1, n // 5) and torch.cdist(means, rows).min() > 1e-3
+    sizes = torch.tensor([5] * (len(means) - 1) + [n - 5 * (len(means) - 1)])
+    squares = (point - means).square().sum(1) + scatters
+    assert float(squares @ sizes.double()) == pytest.approx(float((point - rows).square().sum()))
+    found = distance_to_groups(point, means, scatters, 2)
+    assert float(found) == pytest.approx(float(squares.sort().values[:2].sqrt().mean()))
+
+
+def test_a_flag_column_does_not_hide_rows_of_another_population():
+    random = np.random.default_rng(0)
+    x = np.c_[random.normal(size=(700, 1)) + 0.4 * random.normal(size=(700, 4)), np.zeros(700)]
+    x[::3, 4] = 1
+    model = trained(splits_of(x[:500]), 30)
+    strange = x[600:] + np.array([5, 5, 5, 5, 0])
+    usual = np.quantile(model.outlier_score(x[500:600]), 0.95)
+    assert np.mean(model.outlier_score(strange) > usual) > 0.9

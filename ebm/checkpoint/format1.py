@@ -34,6 +34,12 @@ def _network_energy(stored: Stored, chart: Stored | None = None) -> Stored | Non
     return _typed("network_energy", stored, net=net, wall=wall, chart=chart)
 
 
+def _number_outliers(stored: Stored) -> Stored | None:
+    """Its landmarks were samples of the model: groups of one, of which ten counted."""
+    scatters = stored["landmarks"].new_zeros(len(stored["landmarks"]))
+    return _typed("number_outliers", stored, scatters=scatters, neighbours=10)
+
+
 def _real(stored: Stored) -> Stored | None:
     latent = stored["latent"]
     stages = {
@@ -52,7 +58,7 @@ def _real(stored: Stored) -> Stored | None:
             mixture=_typed("gaussian_mixture", latent["guide"]),
         ),
         normalizer=_typed("log_z", stored["normalizer"]),
-        outliers=_typed("number_outliers", stored["outliers"]),
+        outliers=stored["outliers"] and _number_outliers(stored["outliers"]),
     )
 
 

@@ -11,14 +11,14 @@ from ebm.distributions.binned_training import Examples, fit_leave_one_out
 from ebm.distributions.discrete_training import cell_log_probs
 from ebm.inference.completion import Joint
 from ebm.inference.conformal import UNSEEN_PENALTY, Conformal, without_outliers
+from ebm.inference.groups import distance_to_groups, microaggregate
 from ebm.inference.latent import Latent
 from ebm.nets.network_energy import CHUNK_ROWS, FARTHEST
-from ebm.samplers.strategies import Ladder
-from ebm.tensors import generator_for, in_chunks
+from ebm.tensors import in_chunks
 from ebm.transforms.robust import tame_std
 
 VIEW_WEIGHTS = (1.0, 1.0, 2.0)
-LANDMARKS, NEIGHBOURS = 2048, 10
+MOST_GROUPED_ROWS, NEAREST_GROUPS = 10_240, 2
 REFERENCE_ROWS = 2000
 WILD_SHARE = 0.1  # of wrong cells, which are not merely another row's
 
@@ -42,34 +42,47 @@ class OutlierRule(Conformal):
         return self.scores(joint, values)[:, None] - torch.stack(without, 1)
 
 
+def _filled(joint: Joint, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Coordinates and values with a central value in each gap, and log p of the discrete cells."""
+    latent, schema = joint.latent, joint.schema
+    assert isinstance(latent, Latent)
+    x, rows = latent.filled_centrally(schema.encode(values)), values.clone()
+    rows[:, schema.modelled] = schema.decode(x, valid=False)[:, schema.modelled]
+    if not (joint.discrete and schema.discrete):
+        return x, rows, x.new_zeros(len(x))
+    rows, log_discrete = joint.discrete.central(schema, rows)
+    return x, rows, log_discrete.round(decimals=4)
+
+
 @dataclass(frozen=True)
 class NumberRule(OutlierRule):
     """A row of numbers can be strange in three ways, and no one of them serves every table:
 
     - its energy is high behind the warp, where every column is Gaussian: an unusual combination;
     - its density is low in the data's own units: a thin tail or a gap;
-    - it lies far, in standard deviations, from the nearest of the model's own samples.
+    - it lies far, in standard deviations, from the nearest ordinary rows.
 
     The score adds the three, each measured against its spread among ordinary rows. The first two
     are close kin, so the third counts double.
     """
 
     column_scales: Tensor  # of the axes and discrete variables; infinite where there is no distance
-    landmarks: Tensor  # samples of the model, over those scales
+    landmarks: Tensor  # the means of small groups of rows, over those scales
+    scatters: Tensor  # of those groups
+    neighbours: int  # how many of them count
     centres: Tensor  # of each view, as are the spreads
     spreads: Tensor
 
     @classmethod
     def fit(cls, joint: Joint, ordinary: Tensor) -> "NumberRule":
-        schema, generator = joint.schema, generator_for(0)
+        schema = joint.schema
         free = schema.modelled + schema.discrete
         scales = torch.stack([tame_std(each) for each in ordinary[:, free].T])
         ordered = torch.tensor([len(schema.variables[j].categories) <= 2 for j in free])
         scales = torch.where(ordered & (scales > 0), scales, math.inf)
-        blank, sampler = ordinary[:1] * math.nan, Ladder(levels=12, moves=1, jumps=4)
-        x = joint.latent.draw(schema.encode(blank), LANDMARKS, sampler, generator)
-        landmarks = joint.finished(blank, x, generator)[:, free] / scales
-        rule = cls(torch.empty(0), scales, landmarks, torch.empty(0), torch.empty(0))
+        grouped = _filled(joint, ordinary[:MOST_GROUPED_ROWS])[1][:, free] / scales
+        unset = torch.empty(0)
+        rule = cls(unset, scales, *microaggregate(grouped), NEAREST_GROUPS, unset, unset)
         views = rule.views(joint, ordinary[:REFERENCE_ROWS])
         low, middle, high = views.quantile(views.new_tensor([0.1, 0.5, 0.9]), dim=0)
         tamed = torch.stack([without_outliers(each) for each in views.T], 1)
@@ -79,22 +92,15 @@ class NumberRule(OutlierRule):
     def views(self, joint: Joint, values: Tensor) -> Tensor:
         latent, schema = joint.latent, joint.schema
         assert isinstance(latent, Latent)
-        x = latent.filled_centrally(schema.encode(values))
+        x, rows, log_discrete = _filled(joint, values)
         y, log_det = latent.transform.forward(x)
         log_det = log_det.clamp(min=-FARTHEST)  # −∞ outside a support
-        energy, centre = latent.precise.energy(y), self.landmarks.mean(0)
-        rows = values.clone()
-        rows[:, schema.modelled] = schema.decode(x, valid=False)[:, schema.modelled]
-        if joint.discrete and schema.discrete:
-            rows, log_discrete = joint.discrete.central(schema, rows)
-            energy = energy - log_discrete.round(decimals=4)
+        energy, centre = latent.precise.energy(y) - log_discrete, self.landmarks.mean(0)
         rows = rows[:, schema.modelled + schema.discrete] / self.column_scales
         rows, landmarks = (rows - centre).clamp(-FARTHEST, FARTHEST), self.landmarks - centre
 
         def distance(part: Tensor) -> Tensor:
-            nearest = torch.cdist(part, landmarks).topk(NEIGHBOURS, largest=False).indices
-            # Measured again directly, since the expanded square is inexact near zero.
-            return (part[:, None] - landmarks[nearest]).norm(dim=2).mean(1)
+            return distance_to_groups(part, landmarks, self.scatters, self.neighbours)
 
         # A support's coordinates stretch its edge to infinity, and a row there is not strange.
         unusual = energy - log_det if latent.transform.support else energy
@@ -180,7 +186,8 @@ def fit_outlier_rule(
     joint: Joint, ordinary: Tensor, held_out: int, untouched: Tensor
 ) -> OutlierRule:
     schema, rule = joint.schema, OutlierRule(torch.empty(0))
-    if any(schema.variables[j].categories for j in schema.discrete):
+    # Flags have a distance, as numbers do.
+    if any(len(schema.variables[j].categories) > 2 for j in schema.discrete):
         rule = CellRule.fit(joint, ordinary, held_out or len(ordinary) // 8 + 1)
     elif isinstance(joint.latent, Latent):
         rule = NumberRule.fit(joint, ordinary)
