@@ -119,7 +119,7 @@ def exact_flops(d, width):
 
 @torch.no_grad()
 def product_rate():
-    from ebm.nets.products import linear
+    from ebm.products import linear
 
     a, b = torch.randn(2, 1, 2048, 2048, device=DEVICE)
     return (

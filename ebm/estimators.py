@@ -63,10 +63,13 @@ class EnergyEstimator(BaseEstimator):
         accelerator: str = "auto",
         verbose: bool = False,
         random_state: Any = None,
+        contrastive: float = 1.0,
+        anchor: bool | None = None,
     ) -> None:
         self.model, self.loss, self.noise, self.transform_kind = model, loss, noise, transform_kind
         self.max_steps, self.optimization, self.accelerator = max_steps, optimization, accelerator
         self.verbose, self.random_state = verbose, random_state
+        self.contrastive, self.anchor = contrastive, anchor
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -104,7 +107,7 @@ class EnergyEstimator(BaseEstimator):
             return conform(X, schema, Speller(X, Format()))
         return X
 
-    def _trained(self, splits: Any, anchor: bool = False, **settings: Any) -> Any:
+    def _trained(self, splits: Any, **settings: Any) -> Any:
         """The model of `splits`, by this estimator's parameters and further `Plan` settings."""
         from ebm.training import fit, plan  # Lightning takes seconds to import
 
@@ -116,12 +119,13 @@ class EnergyEstimator(BaseEstimator):
             optimization=self.optimization or Optimization(),
             seed=self.seed_,
             max_steps=self.max_steps,
+            contrastive=self.contrastive,
             device=fit.make_trainer(accelerator=self.accelerator).strategy.root_device.type,
             **settings,
         )
         module = plan.build(splits, chosen)
         fit.run(module, accelerator=self.accelerator, enable_progress_bar=self.verbose)
-        return fit.finish(module, anchor)
+        return fit.finish(module)
 
     def _fit(self, X: Any, sample_weight: Any, calibration_share: float, most_steps: float) -> None:
         X = self._checked(X, reset=True)
@@ -149,7 +153,7 @@ class EnergyEstimator(BaseEstimator):
         )
         if splits.left_out and not isinstance(X, pd.DataFrame):
             raise EBMError(f"These columns hold too few values: {', '.join(splits.left_out)}.")
-        self.density_ = self._trained(splits, self.max_steps is None, most_default_steps=most_steps)
+        self.density_ = self._trained(splits, anchor=self.anchor, most_default_steps=most_steps)
         self.left_out_ = read.left_out | splits.left_out
         self.notes_ = [*read.notes, *splits.notes]
         self.density_.schema = replace(splits.schema, named=isinstance(X, pd.DataFrame))
@@ -165,6 +169,8 @@ class DensityEstimator(DensityMixin, EnergyEstimator):
     noise : "auto", "ladder", "fixed", "none", or an object from `ebm.losses`
     transform_kind : "auto", "fine", "warp", "whiten", "standardize" or "none"
     max_steps, optimization : omitted, they follow from the data
+    contrastive : scales the term that aids score matching on a large table; 0 turns it off
+    anchor : whether to blend the energy with mixtures; by default, unless `max_steps` is set
 
     Attributes
     ----------
@@ -217,6 +223,8 @@ class OutlierDetector(OutlierMixin, EnergyEstimator):
         noise: Any = "auto",
         transform_kind: str = "auto",
         optimization: Optimization | None = None,
+        contrastive: float = 1.0,
+        anchor: bool | None = None,
     ) -> None:
         super().__init__(
             model=model,
@@ -228,6 +236,8 @@ class OutlierDetector(OutlierMixin, EnergyEstimator):
             accelerator=accelerator,
             verbose=verbose,
             random_state=random_state,
+            contrastive=contrastive,
+            anchor=anchor,
         )
         self.false_alarm_rate = false_alarm_rate
 

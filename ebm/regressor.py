@@ -50,18 +50,9 @@ class Regressor(RegressorMixin, EnergyEstimator):
         verbose: bool = False,
         random_state: Any = None,
     ) -> None:
-        super().__init__(
-            model=model,
-            loss=loss,
-            noise=noise,
-            transform_kind=transform_kind,
-            max_steps=max_steps,
-            optimization=optimization,
-            accelerator=accelerator,
-            verbose=verbose,
-            random_state=random_state,
-        )
-        self.contrastive = contrastive
+        self.model, self.loss, self.noise, self.transform_kind = model, loss, noise, transform_kind
+        self.max_steps, self.optimization, self.contrastive = max_steps, optimization, contrastive
+        self.accelerator, self.verbose, self.random_state = accelerator, verbose, random_state
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -98,7 +89,7 @@ class Regressor(RegressorMixin, EnergyEstimator):
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
         check_consistent_length(X, y)
         self.seed_, self.target_shape_ = seed_of(self.random_state), y.shape[1:]
-        self.density_ = self._trained(self._splits(X, y, self.seed_), contrastive=self.contrastive)
+        self.density_ = self._trained(self._splits(X, y, self.seed_))
         return self
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:

@@ -39,10 +39,10 @@ def splits_for(loss, x):
 def trained(
     splits, steps, model=None, loss=None, noise=None, kind="auto", seed=0, anchor=False, **arguments
 ):
-    chosen = Plan(model, arguments, loss, noise, kind, seed=seed, max_steps=steps)
+    chosen = Plan(model, arguments, loss, noise, kind, seed=seed, max_steps=steps, anchor=anchor)
     module = build(splits, chosen)
     fit.run(module)
-    return fit.finish(module, anchor)
+    return fit.finish(module)
 
 
 def scrambled(net, std=0.5):

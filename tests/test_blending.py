@@ -1,4 +1,5 @@
 import math
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,24 +11,61 @@ from ebm.distributions.gmm import GMM
 from ebm.distributions.mixture import Mixture
 from ebm.distributions.proposal import HeavyTailed, log_ratio
 from ebm.nets import MLP
-from ebm.nets.blend import Blend
+from ebm.nets.blend import SPAN, Blend
 from ebm.nets.network_energy import NetworkEnergy, Wall
+from ebm.samplers.rejection import Rejection
+from ebm.samplers.strategies import Ladder, Target
 from ebm.tensors import generator_for
 
 
-def test_a_blend_has_the_gradient_and_weights_of_its_definition():
-    y = torch.randn(50, 3)
+def blend_of(ceiling, share=0.3):
+    y = torch.randn(200, 3)
     network = NetworkEnergy(scrambled(MLP(3, 8, 2), 0.3), 0.1, True, Wall.around(y))
     mixture = Mixture(
         torch.ones(2).double() / 2, y[:2].double(), torch.eye(3).double().repeat(2, 1, 1)
     )
-    blend = Blend(network, HeavyTailed(mixture), 0.3)
-    torch.testing.assert_close(blend(y), 0.7 * network(y) + 0.3 * blend.proposal(y))
-    torch.testing.assert_close(log_ratio(blend, blend.proposal, y), blend.proposal(y) - blend(y))
-    direct = -blend(y.double()) - mixture.log_prob(y.double())
-    torch.testing.assert_close(blend.log_gaussian_weights(y.double()), direct, atol=1e-5, rtol=1e-5)
+    proposal = HeavyTailed(mixture)
+    middle = float(((1 - share) * (proposal(y) - network(y))).median())
+    return Blend(network, proposal, share, middle + ceiling + 1e-3), torch.cat([y, 5 * y])
+
+
+@pytest.mark.parametrize("ceiling", [0.0, math.inf])
+def test_a_blend_has_the_gradient_and_weights_of_its_definition(ceiling):
+    blend, y = blend_of(ceiling)
+    free = 0.7 * (blend.proposal(y) - blend.network(y))
+    bounded = free.clamp(blend.ceiling - SPAN, blend.ceiling) if ceiling == 0 else free
+    assert ceiling or ((free > bounded).any() and (free < bounded).any())
+    torch.testing.assert_close(blend(y), blend.proposal(y) - bounded)
+    torch.testing.assert_close(log_ratio(blend, blend.proposal, y), bounded)
+    direct = -blend(y.double()) - blend.proposal.mixture.log_prob(y.double())
+    torch.testing.assert_close(blend.log_gaussian_weights(y.double()), direct, atol=1e-4, rtol=1e-5)
     (expected,) = torch.autograd.grad(blend(rows := y.clone().requires_grad_()).sum(), rows)
     torch.testing.assert_close(blend.sweep(y).gradient, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_blend_is_sampled_exactly(monkeypatch):
+    monkeypatch.setattr(Ladder, "draw", Mock(side_effect=AssertionError))
+    blend, generator = blend_of(1.0)[0], generator_for(0)
+    draws = blend.proposal.sample(200_000, generator)
+    log_weights = blend.log_weights(draws).double()
+    # Even a wrong log Z changes nothing, since the bound is the blend's own.
+    sampler = Rejection(float(log_weights.exp().mean().log()) + 0.5)
+    x = sampler.draw(Target(blend, blend.proposal), 40_000, generator).double().tanh()
+    expected = log_weights.softmax(0) @ draws.double().tanh()
+    assert (x.mean(0) - expected).abs().max() < 0.015
+
+
+def test_a_patch_finds_the_sheet_that_an_energy_points_to():
+    y = torch.randn(3000, 3).double()
+    y[:450, 2] = 0.01 * y[:450, 2] + y[:450, 0] / 2
+
+    def energy(y):
+        sheet = math.log(15) - ((y[:, 2] - y[:, 0] / 2) / 0.01) ** 2 / 2
+        return (y[:, :2] ** 2).sum(1) / 2 - sheet.logaddexp(math.log(0.85) - y[:, 2] ** 2 / 2)
+
+    coarse = MixtureEnsemble([GMM(2, restarts=1, max_iter=2).fit(y).mixture_], 1e-6)
+    patched = coarse.patched(energy, y, torch.ones(3000).double(), generator_for(0))
+    assert patched.mixture.log_prob(y).mean() > coarse.mixture.log_prob(y).mean() + 0.1
 
 
 def bent(n, seed):
@@ -62,7 +100,7 @@ def test_the_heavy_tails_of_a_blend_yield_no_astronomical_samples():
     x = np.random.default_rng(0).lognormal(size=(150, 12)).round(2)
     x[::3, :4] = 0
     model = trained(splits_of(x), 2, kind="warp", anchor=True)
-    assert model.latent.share > 0
+    assert model.latent.ceiling is not None
     model.normalize()
     for given in (None, {"5": 1.0}):
         assert model.sample(3000, seed=0, given=given).max() < 100 * x.max()

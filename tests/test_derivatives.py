@@ -99,7 +99,7 @@ def test_the_anchored_network_starts_as_its_mixture_and_its_sweeps_are_right(sli
 
 @pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
 def test_large_float32_products_agree_with_float64(monkeypatch, onednn):
-    monkeypatch.setattr("ebm.nets.products.PREFERS_ONEDNN", onednn)
+    monkeypatch.setattr("ebm.products.PREFERS_ONEDNN", onednn)
     net, x = scrambled(MLP(10, 128, 3), 0.1), torch.randn(256, 10)
     single = torch.autograd.grad(ExactScoreMatching()(net, x), list(net.parameters()))
     double = torch.autograd.grad(

@@ -27,10 +27,10 @@ from ebm.nets.inspection import check_network
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    "errors", "catalog", "files", "frames", "tensors", "io", "arguments", "higher_order",
-    "derivatives", "operations", "transforms", "distributions", "nets", "baselines", "samplers",
-    "losses", "normalizer", "inference", "energy", "models", "data", "evaluation", "checkpoint",
-    "training", "estimators", "regressor", "cli",
+    "errors", "catalog", "files", "frames", "tensors", "products", "io", "arguments",
+    "higher_order", "derivatives", "operations", "transforms", "distributions", "nets", "baselines",
+    "samplers", "losses", "normalizer", "inference", "energy", "models", "data", "evaluation",
+    "checkpoint", "training", "estimators", "regressor", "cli",
 ]  # fmt: skip
 LIGHT = {"torch", "numpy", "ebm", *sys.stdlib_module_names}
 

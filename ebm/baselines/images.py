@@ -55,8 +55,8 @@ class PrincipalGMM:
         (along, rest), clean = self._split(y), self.gmm.mixture_
         blur = sigma**2 * torch.eye(clean.dim)
         noisy = Mixture(clean.weights, clean.means, clean.covariances + blur)
-        pulls = noisy.standardised(along) * noisy.log_joint(along).softmax(1)[..., None]
-        along = along - sigma**2 * pulls.flatten(1) @ noisy.inverse_factors.flatten(0, 1)
+        pulls = noisy.standardised(along) * noisy.log_joint(along).softmax(1)[:, None]
+        along = along - sigma**2 * noisy.unstandardised(pulls)
         return self.mean + along @ self.axes.T + rest * self.variance / (self.variance + sigma**2)
 
 

@@ -70,12 +70,14 @@ def _run(settings: Settings, held: ExitStack) -> float:
         *(factory, arguments, parts["loss"], parts["noise"], config["transform"], parts["optim"]),
         seed=config["seed"], device=device.type, compile=config["compile"], **own,
         contrastive=config.get("contrastive", 1.0),  # older runs have none
+        anchor=config["anchor"],
     )  # fmt: skip
     module = plan.build(splits, chosen, stored and checkpoint.preprocessing_from(stored), processes)
     module.stride = math.gcd(module.stride, max(1, every))
     if stored:
         module.restore(stored["progress"])
     out = folder or processes.share(lambda: folders.claim(config["out"], held))
+    config["anchor"] = chosen.anchors
     _settle(config, module, out)
     options |= _lightning_extras(extras, module, out)
     record = {"config": config, "fingerprint": fingerprint}
@@ -138,11 +140,9 @@ def _settle(config: dict[str, Any], module: "RunModule", folder: Path) -> None:
             config["data"][key] = str(Path(value).expanduser().resolve())
     if "bits" in config["data"]:  # so that new images are scaled as the training images were
         config["data"]["bits"] = getattr(module.problem.splits, "bits", None)
-    if config["anchor"] is None:
-        config["anchor"] = config["trainer"]["max_steps"] is None
     config |= {"out": str(folder), "compile": module.path.compile}
     config["trainer"] |= {"max_steps": schedule.steps, "precision": module.path.precision}
-    config["optim"] |= {"batch_size": schedule.batch_size, "weight_decay": schedule.weight_decay}
+    config["optim"] |= {key: getattr(schedule, key) for key in ("lr", "weight_decay", "batch_size")}
     for group, part in (("model", module.net), ("loss", module.loss), ("noise", module.noise)):
         if name := catalog.name_of(group, part):
             sizes = vars(part) if group == "noise" else getattr(part, "arguments", {})
@@ -191,7 +191,7 @@ def _train(
     with events.writer:
         train(events)
         log.info("Evaluating.")
-        model = fit.finish(module, config["anchor"], device)
+        model = fit.finish(module, device)
         if hasattr(model, "normalize"):
             model.normalize(seed)
         checkpoints.save_best(module, model)

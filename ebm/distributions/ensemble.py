@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ebm.derivatives import EnergyFunction
 from ebm.distributions.em import Statistics, initial_mixture, run_em
 from ebm.distributions.fitting import MOST_COVARIANCE_VALUES, MOST_ROWS, pooled
 from ebm.distributions.mixture import Mixture
@@ -14,19 +15,22 @@ RIDGES = (1e-6, 1e-5, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1)
 # Many rows leave less to gain from more members, each of which slows every later use.
 FEWEST_MEMBERS, MEMBER_ROWS = 3, 40_000
 ITERATIONS, TOLERANCE = 30, 3e-3
+# The share of the rows that a patch is fitted to, and of the probability that it gets.
+PATCHED_ROWS, PATCH_MASS, ROWS_A_PATCH_COMPONENT = 0.15, 0.1, 40
 
 
 @dataclass(frozen=True)
 class MixtureEnsemble:
     members: list[Mixture]
     ridge: float
+    patch: Mixture | None = None
 
     @property
     def mixture(self) -> Mixture:
         joined = self.members[0]
         for count, member in enumerate(self.members[1:], start=2):
             joined = joined.joined(member, 1 / count)
-        return joined
+        return joined.joined(self.patch, PATCH_MASS) if self.patch else joined
 
     @classmethod
     def fit(
@@ -44,6 +48,24 @@ class MixtureEnsemble:
                 start = initial_mixture(statistics, size, ridge, generator)
                 members.append(run_em(statistics, start, ridge, ITERATIONS, TOLERANCE)[0])
         return cls([pooled(each, statistics, ridge) for each in members], ridge)
+
+    def patched(
+        self, energy: EnergyFunction, y: Tensor, weights: Tensor, generator: torch.Generator
+    ) -> "MixtureEnsemble | None":
+        """With more components on the rows that `energy` fits far better, if there are enough.
+
+        EM seldom finds a thin sheet inside a broad cloud, but it does once the cloud is gone.
+        """
+        y, weights = y[:MOST_ROWS], weights[:MOST_ROWS]
+        count = int(PATCHED_ROWS * len(y))
+        size = min(len(self.members[0].weights), count // max(ROWS_A_PATCH_COMPONENT, y.shape[1]))
+        if size < 2:
+            return None
+        worst = (-self.mixture.log_prob(y) - energy(y)).topk(count).indices
+        statistics = Statistics(y[worst], weights[worst], diagonal=False)
+        start = initial_mixture(statistics, size, self.ridge, generator)
+        patch = run_em(statistics, start, self.ridge, ITERATIONS, TOLERANCE)[0]
+        return replace(self, patch=pooled(patch, statistics, self.ridge))
 
     def refitted(self, y: Tensor, weights: Tensor) -> "MixtureEnsemble":
         statistics = Statistics(y[:MOST_ROWS], weights[:MOST_ROWS], diagonal=False)

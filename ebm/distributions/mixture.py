@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ebm.errors import EBMError
+from ebm.products import linear
 from ebm.tensors import in_chunks, normal_like
 
 CHUNK_VALUES = 2**19
@@ -51,21 +52,35 @@ class Mixture:
     def chunk_rows(self) -> int:
         return max(64, CHUNK_VALUES // max(1, self.means.numel()))
 
-    def standardised(self, x: Tensor) -> Tensor:
-        """Lₖ⁻¹(x − μₖ) for every component: (n, K, d)."""
+    @cached_property
+    def _whitening(self) -> dict[torch.dtype, tuple[Tensor, Tensor, Tensor]]:
+        """In each precision: a centre, and the weight and bias that `standardised` applies."""
         centre = self.weights @ self.means
-        offsets = (self.inverse_factors @ (centre - self.means)[..., None]).flatten()
-        flat = torch.addmm(offsets, x - centre, self.inverse_factors.flatten(0, 1).T)
-        return flat.unflatten(1, self.means.shape)
+        offsets = (self.inverse_factors @ (centre - self.means)[..., None])[..., 0]
+        weight = self.inverse_factors.transpose(0, 1).flatten(0, 1)[None]
+        bias = offsets.T.flatten()[None, None]
+        return {
+            kind: (centre.to(kind), weight.to(kind), bias.to(kind))
+            for kind in (torch.float32, torch.float64)
+        }
+
+    def standardised(self, x: Tensor) -> Tensor:
+        """Lₖ⁻¹(x − μₖ) in the precision of x: (n, d, K), so that a sum over d is vectorised."""
+        centre, weight, bias = self._whitening[x.dtype]
+        with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
+            return linear((x - centre)[None], weight, bias)[0].unflatten(1, self.means.T.shape)
+
+    def unstandardised(self, gradient: Tensor) -> Tensor:
+        """A gradient with respect to x, from one with respect to `standardised`."""
+        return gradient.flatten(1) @ self._whitening[gradient.dtype][1][0]
 
     def squared_distances(self, x: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(self.standardised(x), dim=2).square()
+        offsets = self.standardised(x)
+        return (offsets.square() if offsets.requires_grad else offsets.mul_(offsets)).sum(1)
 
     def log_joint(self, x: Tensor) -> Tensor:
         """log p(x, k): (n, K)."""
-        return self.log_joint_at(in_chunks(self.squared_distances, x, self.chunk_rows))
-
-    def log_joint_at(self, squared: Tensor) -> Tensor:
+        squared = in_chunks(self.squared_distances, x.to(self.means), self.chunk_rows)
         return self.log_scales - self.dim / 2 * math.log(2 * math.pi) - squared / 2
 
     def log_prob(self, x: Tensor) -> Tensor:

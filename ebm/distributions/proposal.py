@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol, cast
 
 import torch
@@ -15,6 +16,12 @@ from ebm.tensors import in_chunks, normal_like, uniform_like
 
 HEAVY_SHARE, FREEDOM = 0.3, 4
 WEIGHED_ROWS = 2048
+UNDERFLOW = -60.0  # the exponential of much less is a denormal, and slow
+
+
+def _log_sum(terms: Tensor) -> Tensor:
+    peak = terms.detach().amax(1)
+    return (terms - peak[:, None]).clamp_(min=UNDERFLOW).exp_().sum(1).log() + peak
 
 
 class Proposal(Protocol):
@@ -43,34 +50,44 @@ class HeavyTailed:
     def dim(self) -> int:
         return self.mixture.dim
 
-    def _terms(self, squared: Tensor) -> tuple[Tensor, Tensor]:
-        """log q(x, k) from the Gaussian and the t, given squared Mahalanobis distances."""
+    @cached_property
+    def _log_peaks(self) -> tuple[Tensor, Tensor]:
+        """log q(μₖ, k) of the Gaussian and the t."""
         d, scales = self.mixture.dim, self.mixture.log_scales
         light = math.log(1 - self.heavy_share) - d / 2 * math.log(2 * math.pi)
         heavy = math.log(self.heavy_share) - d / 2 * math.log(FREEDOM * math.pi)
         heavy += math.lgamma((FREEDOM + d) / 2) - math.lgamma(FREEDOM / 2)
-        tail = (squared.float() / FREEDOM + 1).log() * ((FREEDOM + d) / 2)
-        return (scales + light - squared / 2).float(), (scales + heavy).float() - tail
+        return (scales + light).float(), (scales + heavy).float()
 
-    def energy_at(self, squared: Tensor) -> Tensor:
-        return -torch.cat(self._terms(squared), 1).logsumexp(1)
+    def _terms(self, squared: Tensor) -> tuple[Tensor, Tensor]:
+        """log q(x, k) from the Gaussian and the t, given squared Mahalanobis distances."""
+        light, heavy = self._log_peaks
+        squared = squared.clamp(max=1e30).float()
+        spread = (squared / FREEDOM).add_(1).log()
+        return light.add(squared, alpha=-0.5), heavy.add(spread, alpha=-(FREEDOM + self.dim) / 2)
 
-    def _energy(self, x: Tensor) -> Tensor:
-        return self.energy_at(self.mixture.squared_distances(x))
+    def both_energies(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """−log q, and the same for the Gaussian mixture alone."""
+
+        def chunk(rows: Tensor) -> Tensor:
+            terms = self._terms(self.mixture.squared_distances(rows))
+            return torch.stack([_log_sum(each) for each in terms], 1)
+
+        light, heavy = in_chunks(chunk, x, self.mixture.chunk_rows).to(x).unbind(1)
+        return -light.logaddexp(heavy), math.log(1 - self.heavy_share) - light
 
     def __call__(self, x: Tensor) -> Tensor:
-        return in_chunks(self._energy, x.to(self.mixture.means), self.mixture.chunk_rows).to(x)
+        return self.both_energies(x)[0]
 
     def sweep(self, x: Tensor, *_: object) -> Derivatives:
-        offsets = self.mixture.standardised(x.to(self.mixture.means))
-        squared = torch.linalg.vector_norm(offsets, dim=2).square()
+        offsets = self.mixture.standardised(x)
+        squared = offsets.square().sum(1)
         terms = torch.cat(self._terms(squared), 1)
-        light, heavy = terms.softmax(1).chunk(2, 1)
-        pull = light + heavy * (FREEDOM + self.mixture.dim) / (FREEDOM + squared)
-        gradient = offsets.mul_(pull[..., None]).flatten(1) @ self.mixture.inverse_factors.flatten(
-            0, 1
-        )
-        return Derivatives(-terms.logsumexp(1).to(x), gradient.to(x), None, None)
+        total = _log_sum(terms)
+        light, heavy = (terms - total[:, None]).clamp(min=UNDERFLOW).exp().chunk(2, 1)
+        pull = light + heavy * (FREEDOM + self.dim) / (FREEDOM + squared)
+        gradient = self.mixture.unstandardised(offsets * pull[:, None])
+        return Derivatives(-total.to(x), gradient, None, None)
 
     def sample(self, n: int, generator: torch.Generator) -> Tensor:
         """Float32 draws, the networks' precision."""

@@ -65,14 +65,16 @@ class Latent(_Axes):
     network: NetworkEnergy
     mixture: Mixture  # close to the density, over y
     top_sigma: float | None  # the top of the noise ladder, if there was one
-    share: float = 0.0  # of the mixture in the energy
+    share: float = 0.0  # of the mixture in a blend
+    ceiling: float | None = None  # of a blend's log weights; without it there is only the network
     kind = "real"
 
     @cached_property
     def energy(self) -> NetworkEnergy | Blend:
-        if not self.share:
+        if self.ceiling is None:
             return self.network
-        return Blend(self.network, HeavyTailed(self.mixture, BLENDED_HEAVY_SHARE), self.share)
+        proposal = HeavyTailed(self.mixture, BLENDED_HEAVY_SHARE)
+        return Blend(self.network, proposal, self.share, self.ceiling)
 
     @cached_property
     def target(self) -> Target:
@@ -98,7 +100,7 @@ class Latent(_Axes):
         return f"sigma {self.network.sigma:.2g}, transform {self.transform.kind}{start}"
 
     def estimate_log_z(self, seed: int) -> LogZ:
-        if self.share:
+        if isinstance(self.energy, Blend):  # bounded weights leave no hidden mass to search for
             direct = by_importance(*self.target[:2], generator_for(seed, "normalizer"))
             if direct.converged:
                 return direct
@@ -119,10 +121,12 @@ class Latent(_Axes):
 
     def log_weights(self, w: Tensor) -> Tensor:
         """log(exp(−E) / column_mixture), at draws of the latter."""
-        y, log_det = w @ self.transform.matrix, self.transform.matrix.slogdet().logabsdet
-        if isinstance(self.energy, Blend):
-            return self.energy.log_gaussian_weights(y) - float(log_det)
-        return -self.energy(y) - self.column_mixture.log_prob(w)
+        y, energy = (w @ self.transform.matrix).float(), self.energy
+        if isinstance(energy, Blend):
+            over_y = energy.log_gaussian_weights(y)
+        else:
+            over_y = HeavyTailed(self.mixture).both_energies(y)[1] - energy(y)
+        return over_y.double() - self.transform.matrix.slogdet().logabsdet
 
     def completions(self, x: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         mixture, transform, count = self.column_mixture, self.transform, noise.uniform.shape[1]

@@ -15,6 +15,7 @@ from ebm.inference.groups import distance_to_groups, microaggregate
 from ebm.inference.latent import Latent
 from ebm.nets.network_energy import CHUNK_ROWS, FARTHEST
 from ebm.tensors import in_chunks
+from ebm.transforms.columns import Column
 from ebm.transforms.robust import tame_std
 
 VIEW_WEIGHTS = (1.0, 1.0, 2.0)
@@ -40,6 +41,11 @@ class OutlierRule(Conformal):
             for blank in torch.eye(count, dtype=torch.bool)
         ]
         return self.scores(joint, values)[:, None] - torch.stack(without, 1)
+
+
+def _is_nominal(column: Column) -> bool:
+    """Whether its values have no order, and so no distance. Flags and numeric codes have one."""
+    return len(column.categories) > 2 and any(isinstance(each, str) for each in column.categories)
 
 
 def _filled(joint: Joint, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -78,7 +84,7 @@ class NumberRule(OutlierRule):
         schema = joint.schema
         free = schema.modelled + schema.discrete
         scales = torch.stack([tame_std(each) for each in ordinary[:, free].T])
-        ordered = torch.tensor([len(schema.variables[j].categories) <= 2 for j in free])
+        ordered = torch.tensor([not _is_nominal(schema.variables[j]) for j in free])
         scales = torch.where(ordered & (scales > 0), scales, math.inf)
         grouped = _filled(joint, ordinary[:MOST_GROUPED_ROWS])[1][:, free] / scales
         unset = torch.empty(0)
@@ -186,8 +192,7 @@ def fit_outlier_rule(
     joint: Joint, ordinary: Tensor, held_out: int, untouched: Tensor
 ) -> OutlierRule:
     schema, rule = joint.schema, OutlierRule(torch.empty(0))
-    # Flags have a distance, as numbers do.
-    if any(len(schema.variables[j].categories) > 2 for j in schema.discrete):
+    if any(_is_nominal(schema.variables[j]) for j in schema.discrete):
         rule = CellRule.fit(joint, ordinary, held_out or len(ordinary) // 8 + 1)
     elif isinstance(joint.latent, Latent):
         rule = NumberRule.fit(joint, ordinary)

@@ -1,54 +1,64 @@
-"""A trained network's energy, averaged with that of a mixture."""
+"""A trained network's energy, averaged with that of a mixture and held within reach of it."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ebm.derivatives import Derivatives
 from ebm.distributions.proposal import HeavyTailed
 from ebm.nets.network_energy import NetworkEnergy
-from ebm.operations import Sum
-from ebm.tensors import in_chunks
+
+SPAN = 13.0  # from the floor to the ceiling; the floor then holds about 10⁻⁴ of the probability
 
 
 @dataclass(frozen=True)
 class Blend:
-    """(1 − share) · E(y) − share · log q(y).
+    """−log q(y) − log w(y), where log w = (1 − share) · (−log q − E), up to `ceiling`.
 
     The mixture q holds the thin structure that a smooth network blurs, and the network the bends
-    that q approximates by flat pieces. q is also the proposal, whose weights the blend evens out.
+    that q approximates by flat pieces. With w bounded above, the network can hide no mass from
+    draws of q. With w bounded below, no row scores far worse than it does under q.
     """
 
     network: NetworkEnergy
     proposal: HeavyTailed
     share: float
+    ceiling: float
 
     def at(self, sigma: float) -> "Blend":
-        """Up the ladder the mixture fades, since it does not blur."""
-        fading = min(1.0, self.network.sigma / sigma) ** 2
-        return replace(self, network=self.network.at(sigma), share=self.share * fading)
+        """Up the ladder the mixture fades, since it does not blur, and nothing is bounded."""
+        if sigma <= self.network.sigma:
+            return self
+        fading = (self.network.sigma / sigma) ** 2
+        return Blend(self.network.at(sigma), self.proposal, self.share * fading, math.inf)
 
-    @property
-    def _sum(self) -> Sum:
-        return Sum([(1 - self.share, self.network), (self.share, self.proposal)])
+    def _bounded(self, gap: Tensor) -> Tensor:
+        floor = self.ceiling - SPAN if math.isfinite(self.ceiling) else None
+        return ((1 - self.share) * gap).clamp(floor, self.ceiling)
+
+    def log_weights_given(self, y: Tensor, of_proposal: Tensor) -> Tensor:
+        return self._bounded(of_proposal - (self.network(y) if self.share < 1 else 0))
 
     def __call__(self, y: Tensor) -> Tensor:
-        return self._sum(y)
+        of_proposal = self.proposal(y)
+        return of_proposal - self.log_weights_given(y, of_proposal)
 
     def sweep(self, y: Tensor, *_: object) -> Derivatives:
-        return self._sum.sweep(y)
+        mixture, network = self.proposal.sweep(y), self.network.sweep(y)
+        gap = mixture.value - network.value
+        log_weights = self._bounded(gap)
+        free = (log_weights == (1 - self.share) * gap)[:, None]
+        between = network.gradient.lerp(mixture.gradient, self.share)
+        gradient = torch.where(free, between, mixture.gradient)
+        return Derivatives(mixture.value - log_weights, gradient, None, None)
 
     def log_weights(self, y: Tensor) -> Tensor:
         """log(exp(−E) / q), with one evaluation of q."""
-        return (1 - self.share) * (self.proposal(y) - self.network(y))
+        return self.log_weights_given(y, self.proposal(y))
 
     def log_gaussian_weights(self, y: Tensor) -> Tensor:
         """The same for draws of the mixture without its heavy tails."""
-        mixture = self.proposal.mixture
-
-        def of_mixtures(rows: Tensor) -> Tensor:
-            squared = mixture.squared_distances(rows)
-            tailed = self.proposal.energy_at(squared).double()
-            return self.share * tailed + mixture.log_joint_at(squared).logsumexp(1)
-
-        return -(1 - self.share) * self.network(y) - in_chunks(of_mixtures, y, mixture.chunk_rows)
+        tailed, gaussian = self.proposal.both_energies(y)
+        return self.log_weights_given(y, tailed) - tailed + gaussian

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ebm.errors import EBMError
 from ebm.nets.mixtures import RowMixtures
-from ebm.nets.products import trainable_linear
+from ebm.products import trainable_linear
 from ebm.tensors import is_count
 
 CORRECTION_WIDTH, LARGEST_CORRECTION = 32, 3.0

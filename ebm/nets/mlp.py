@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from ebm.derivatives import Derivatives, axes
 from ebm.errors import EBMError
 from ebm.nets.context import ContextEmbedding
-from ebm.nets.products import linear
 from ebm.nets.sweeps import EPSILON, Sweeps, Tape, sweep
 from ebm.nets.tangents import along_every_axis
+from ebm.products import linear
 from ebm.tensors import is_count
 
 # σ enters as 2(1 + σ²/k²)^−½ − 1 for these knees k. Each feature is flat in σ near zero, as the

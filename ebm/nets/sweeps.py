@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ebm.nets.products import add_outer_sum, linear
 from ebm.nets.tangents import Ends, Tangents
+from ebm.products import add_outer_sum, linear
 
 # r can cancel u and s can fall linearly; this fixed quadratic keeps exp(−E) integrable regardless.
 EPSILON = 0.02

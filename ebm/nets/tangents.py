@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ebm.nets.products import add_outer_sum, linear
+from ebm.products import add_outer_sum, linear
 
 CHUNK_VALUES = 2**18
 # Beyond this, the adjoint repeats each chunk's sweep, a fifth slower, so that memory stays flat.

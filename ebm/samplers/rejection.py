@@ -7,41 +7,48 @@ import torch
 from torch import Tensor
 
 from ebm.distributions.proposal import importance_log_weights
+from ebm.nets.blend import Blend
 from ebm.samplers.strategies import Ladder, Target
 from ebm.tensors import uniform_like
 
-PILOT_DRAWS, MOST_VALUES = 8192, 2**18
+PILOT_DRAWS, ROUND_VALUES = 32_768, 2**18
+MOST_DRAWS_A_SAMPLE = 100  # beyond which the ladder is quicker
 BOUNDS = 50 * 0.85 ** torch.arange(25)
-LOST_SHARE, MOST_LOST_SHARE = 0.01, 0.07
+LOST_SHARE, MOST_LOST_SHARE = 0.002, 0.02
 
 
 @dataclass(frozen=True)
 class Rejection:
     """Accept a draw of the proposal with chance w / M, or else fall back on `Ladder`.
 
-    A bound M on the weights w thins out the places where the proposal has next to nothing. We take
-    the smallest that keeps within `LOST_SHARE` of what 50 would keep. `log_z` then shows how much
-    is lost in all, and so whether the proposal misses a mode.
+    A blend states the bound M on its weights w, so its samples are exact. For any other energy we
+    take the smallest that keeps within `LOST_SHARE` of what 50 would keep. `log_z` then shows how
+    much is lost in all, and so whether the proposal misses a mode.
     """
 
     log_z: float
 
-    @torch.no_grad()
-    def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
-        def weighed(size: int) -> tuple[Tensor, Tensor]:
-            x = target.proposal.sample(size, generator)
-            log_weights = importance_log_weights(target.energy, target.proposal, x).float()
-            return x, (log_weights - self.log_z).exp()
+    def _weighed(self, target: Target, n: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        x = target.proposal.sample(n, generator)
+        log_weights = importance_log_weights(target.energy, target.proposal, x)
+        return x, (log_weights - self.log_z).exp().float()
 
-        x, weights = weighed(PILOT_DRAWS)
+    def _bound(self, target: Target, generator: torch.Generator) -> float:
+        if isinstance(target.energy, Blend):
+            return math.exp(target.energy.ceiling - self.log_z)
+        weights = self._weighed(target, PILOT_DRAWS, generator)[1]
         masses = weights.minimum(BOUNDS.to(weights)[:, None]).mean(1)
         if not abs(masses[0] - 1) < MOST_LOST_SHARE:
+            return math.inf
+        return float(BOUNDS[int((masses >= masses[0] - LOST_SHARE).sum()) - 1])
+
+    @torch.no_grad()
+    def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
+        if (bound := self._bound(target, generator)) > MOST_DRAWS_A_SAMPLE:
             return Ladder().draw(target, n, generator)
-        bound = float(BOUNDS[int((masses >= masses[0] - LOST_SHARE).sum()) - 1])
-        kept = [x[uniform_like(weights, generator) * bound < weights]]
+        kept: list[Tensor] = []
         while (missing := n - sum(map(len, kept))) > 0:
-            x, weights = weighed(
-                min(math.ceil(1.1 * missing * bound) + 64, MOST_VALUES // x.shape[1])
-            )
+            size = min(math.ceil(1.1 * missing * bound) + 64, ROUND_VALUES // target.proposal.dim)
+            x, weights = self._weighed(target, size, generator)
             kept.append(x[uniform_like(weights, generator) * bound < weights])
         return torch.cat(kept)[:n]

@@ -2,66 +2,112 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ebm.data.splits import Splits
+from ebm.data.splits import Rows, Splits
 from ebm.distributions.ensemble import MixtureEnsemble
 from ebm.distributions.proposal import HeavyTailed
 from ebm.inference.latent import BLENDED_HEAVY_SHARE, Latent
-from ebm.normalizer.importance import log_mean_weight
-from ebm.samplers.chains import effective_size
+from ebm.nets.blend import SPAN
+from ebm.nets.network_energy import NetworkEnergy
 from ebm.tensors import generator_for
 
 log = logging.getLogger(__name__)
 
-SHARES = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
-DRAWS, FEWEST_EFFECTIVE_DRAWS = 12_000, 300
+SHARES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
+DRAWS, DRAWS_AT_THE_CEILING = 24_000, (8, 24, 72, 216, 650, 2000)
+# In nats, for each doubling of the draws that a sample takes.
+PRICE_OF_DRAWS = 0.006
 # Beyond this, the network's own log Z is seldom confirmed, and its estimate flatters it.
 MOST_AXES_ALONE = 64
-SMALLEST_GAIN = 0.02  # nats; for less, the energy stays the network's alone
-PROPOSAL_BONUS = 0.03  # nats for a whole share: of equals, the blend that is quickest to sample
+# In nats. A blend may trail by this, for its sure log Z; with quadrature it must lead by as much.
+MARGIN = 0.02
+
+
+class Choice(NamedTuple):
+    merit: float  # the validation score over y, less twice the error of its log Z
+    draws: float  # that a sample takes
+    network: NetworkEnergy
+    share: float
+    ceiling: float
+    ensemble: MixtureEnsemble
+
+    @property
+    def worth(self) -> float:
+        return self.merit - PRICE_OF_DRAWS * math.log2(self.draws)
 
 
 @torch.no_grad()
 def blended(
-    latent: Latent, splits: Splits, sigmas: list[float], network_merit: float, seed: int
+    latent: Latent,
+    networks: Sequence[NetworkEnergy],
+    sigmas: Sequence[float],
+    splits: Splits,
+    network_merit: float,
+    seed: int,
 ) -> Latent:
-    """`network_merit` is the network's own validation score, as a density over its y."""
+    """With the best of `networks`. `network_merit` is the score of `latent`, over its y."""
     train, val = (latent.transform.forward(rows.x)[0] for rows in (splits.train, splits.val))
     generator, weights = generator_for(seed, "blending"), splits.train.weights
-    ensemble = MixtureEnsemble.fit(latent.mixture, train, weights, val, generator)
-    proposal = HeavyTailed(ensemble.mixture, BLENDED_HEAVY_SHARE)
-    draws = proposal.sample(DRAWS, generator)
-    of_draws, of_rows = proposal(draws), proposal(val)
-
-    def merits(sigma: float) -> dict[tuple[float, float], float]:
-        network = latent.network.at(sigma)
-        gains, lead = of_draws - network(draws), splits.val.mean(of_rows - network(val))
-        return {
-            (sigma, share): (1 - share) * lead
-            - splits.val.mean(of_rows)
-            - _log_z((1 - share) * gains)
-            for share in SHARES
-        }
-
-    # The mixture regularises, so the network can be read at less blur than it could alone.
-    found: dict[tuple[float, float], float] = {}
-    for sigma in [each for each in sigmas if each <= latent.network.sigma][-3:]:
-        found |= merits(sigma)
-    sigma, share = max(found, key=lambda choice: found[choice] + PROPOSAL_BONUS * choice[1])
-    if val.shape[1] <= MOST_AXES_ALONE and not found[sigma, share] > network_merit + SMALLEST_GAIN:
+    plain = MixtureEnsemble.fit(latent.mixture, train, weights, val, generator)
+    patched = plain.patched(latent.network, train, weights, generator)
+    validators = [
+        BlendValidator(each, val.float(), splits.val, generator)
+        for each in (plain, patched)
+        if each
+    ]
+    choices = [validators[-1].descend(network, sigmas) for network in networks]
+    best = max(choices, key=lambda choice: choice.worth)
+    best = max([best, validators[0].at(best.network)], key=lambda choice: choice.worth)
+    wanted = network_merit + (MARGIN if val.shape[1] <= 2 else -MARGIN)
+    if val.shape[1] <= MOST_AXES_ALONE and not best.merit > wanted:
         return latent
-    log.info("Validation rows give mixtures %.0f%% of the energy.", 100 * share)
-    final = ensemble.refitted(torch.cat([val, train]), torch.cat([splits.val.weights, weights]))
-    return replace(latent, network=latent.network.at(sigma), mixture=final.mixture, share=share)
+    log.info("Validation rows give mixtures %.0f%% of the energy.", 100 * best.share)
+    all_weights = torch.cat([splits.val.weights, weights])
+    mixture = best.ensemble.refitted(torch.cat([val, train]), all_weights).mixture
+    return replace(
+        latent, network=best.network, mixture=mixture, share=best.share, ceiling=best.ceiling
+    )
 
 
-def _log_z(log_weights: Tensor) -> float:
-    """An upper estimate, since an uncertain log Z is usually too low."""
-    if not effective_size(log_weights) >= FEWEST_EFFECTIVE_DRAWS:
-        return math.inf
-    value, stderr = log_mean_weight(log_weights)
-    return value + 2 * stderr
+class BlendValidator:
+    """Held-out likelihood of blends with one ensemble, all normalised by the same draws."""
+
+    def __init__(
+        self, ensemble: MixtureEnsemble, held: Tensor, rows: Rows, generator: torch.Generator
+    ) -> None:
+        proposal = HeavyTailed(ensemble.mixture, BLENDED_HEAVY_SHARE)
+        self.ensemble, self.held, self.rows = ensemble, held, rows
+        self.draws = proposal.sample(DRAWS, generator)
+        self.of_draws, self.of_held = proposal(self.draws), proposal(held)
+
+    def descend(self, network: NetworkEnergy, sigmas: Sequence[float]) -> Choice:
+        """The mixture regularises, so a network can be read at less blur than it could alone."""
+        best = self.at(network)
+        for sigma in reversed([each for each in sigmas if each < network.sigma]):
+            if (choice := self.at(network.at(sigma))).worth < best.worth - MARGIN:
+                break
+            best = max(best, choice, key=lambda choice: choice.worth)
+        return best
+
+    def at(self, network: NetworkEnergy) -> Choice:
+        """The best share and ceiling."""
+        gaps = (self.of_draws - network(self.draws)).sort(descending=True).values
+        held_gaps, choices = self.of_held - network(self.held), []
+        for share in SHARES:
+            ceilings = (1 - share) * gaps[list(DRAWS_AT_THE_CEILING), None]
+            # Relative to its ceiling, a weight is the chance that its draw is accepted.
+            chances = ((1 - share) * gaps - ceilings).clamp(-SPAN, 0).exp()
+            acceptances = chances.mean(1)
+            log_zs = acceptances.log() + 2 * chances.std(1) / acceptances / math.sqrt(DRAWS)
+            scores = ((1 - share) * held_gaps - ceilings).clamp(-SPAN, 0) - self.of_held
+            for i, ceiling in enumerate(ceilings[:, 0].tolist()):
+                merit = self.rows.mean(scores[i].double()) - float(log_zs[i])
+                draws = 1 / float(acceptances[i])
+                choices.append(Choice(merit, draws, network, share, ceiling, self.ensemble))
+        return max(choices, key=lambda choice: choice.worth)

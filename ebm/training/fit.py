@@ -1,5 +1,6 @@
 """From a module that is ready to a trained model."""
 
+import copy
 import logging
 import math
 import tempfile
@@ -109,7 +110,7 @@ def run(module: RunModule, callbacks: Sequence[lightning.Callback] = (), **optio
         raise KeyboardInterrupt
 
 
-def finish(module: RunModule, anchor: bool = False, device: Any = "cpu") -> Any:
+def finish(module: RunModule, device: Any = "cpu") -> Any:
     """The model of the best weights. Only an image model is left on `device`."""
     assert module.latest is not None
     if not math.isfinite(module.kept.merit):
@@ -125,11 +126,12 @@ def finish(module: RunModule, anchor: bool = False, device: Any = "cpu") -> Any:
     if module.best_step == 0:
         log.warning("No step improved on the untrained network, so that is the one kept.")
     net = module.averaged.to(device if module.problem.splits.kind == "images" else "cpu")
+    latest = [(copy.deepcopy(net), module.latest)] if module.latest != module.kept else []
     net.load_state_dict(module.best_weights)
     problem = module.problem
     if isinstance(problem, RealProblem):
         sigmas, seed = reading_sigmas(module.noise, module.loss), module.schedule.seed
-        model: Any = problem.final_model(net, module.kept, sigmas, module.ladder, anchor, seed)
+        model: Any = problem.final_model([(net, module.kept), *latest], sigmas, module.ladder, seed)
     else:
         model = problem.model(net, module.kept.sigma, module.ladder)
     problem.calibrate(model)

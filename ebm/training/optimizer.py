@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from ebm.training.soap import Bases
+
 WARM_UP_STEPS, DECAY_SHARE = 100, 0.7
 BETAS, LARGEST_GRADIENT = (0.9, 0.99), 1.0
 # Muon (Jordan et al. 2024), scaled so that its updates are as large as Adam's (Liu et al. 2025).
@@ -29,7 +31,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """AdamW on clipped gradients; Muon for a network's `kernels()`.
+    """AdamW on clipped gradients; Muon for a network's `kernels()`; with `soap`, SOAP for others.
 
     A gradient that is not finite counts as zero, so one bad batch costs one step. torch's own Muon
     takes only matrices, and works in bfloat16 even where that is emulated.
@@ -42,6 +44,7 @@ class Optimizer(torch.optim.Optimizer):
         lr: float,
         weight_decay: float,
         largest_gradient: float = LARGEST_GRADIENT,
+        soap: bool = False,
     ) -> None:
         named = [*net.named_parameters(), *loss.named_parameters()]
         kernels: list[Tensor] = getattr(net, "kernels", list)()
@@ -57,7 +60,8 @@ class Optimizer(torch.optim.Optimizer):
             largest_gradient,
         )
         end = len(kernels) + len(matrices)
-        self.groups = [(slice(len(kernels), end), weight_decay), (slice(end, None), 0.0)]
+        self.matrices, self.vectors = slice(len(kernels), end), slice(end, None)
+        self.bases, self.steps = [Bases(matrix) for matrix in matrices if soap], 0
         for parameter in self.parameters:  # the fused kernel needs its tensors laid out alike
             parameter.data = parameter.data.contiguous().view(-1).view_as(parameter)
         like, self.sizes = self.parameters[0], [p.numel() for p in self.parameters]
@@ -85,24 +89,46 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def update(self) -> None:
         """From the flat `gradient`."""
-        (gradients, means, squares), rate = self._views, self.param_groups[0]["lr"]
+        (gradients, means, _), rate = self._views, self.param_groups[0]["lr"]
         torch.linalg.vector_norm(self.gradient, out=self.norm)
         self.skipped += (self.norm * 0).nan_to_num_(nan=1.0)
         self.gradient.div_((self.norm / self.largest_gradient).clamp(min=1)).nan_to_num_(nan=0.0)
-        for group, decay in self.groups:
-            adamw(
-                self.parameters[group], gradients[group], means[group], squares[group], [],
-                self._counts[group], fused=True, amsgrad=False, beta1=BETAS[0], beta2=BETAS[1],
-                lr=rate, weight_decay=decay, eps=1e-8, maximize=False,
-            )  # fmt: skip
+        self._adam(self.vectors, self.parameters[self.vectors], gradients[self.vectors], 0.0)
+        matrices = self.parameters[self.matrices]
+        if self.bases:
+            self._soap(matrices, gradients[self.matrices], means[self.matrices])
+        else:
+            self._adam(self.matrices, matrices, gradients[self.matrices], self.weight_decay)
         for kernel, gradient, mean in zip(self.kernels, gradients, means, strict=False):
             ahead = gradient.lerp(mean.lerp_(gradient, 1 - BETAS[0]), BETAS[0]).flatten(1)
             size = rate * MUON_SIZE * max(ahead.shape) ** 0.5
             kernel.mul_(1 - rate * self.weight_decay)
             kernel.sub_(orthogonalised(ahead).view_as(kernel), alpha=size)
 
+    def _adam(self, group: slice, moved: list[Tensor], by: list[Tensor], decay: float) -> None:
+        _, means, squares = self._views
+        adamw(
+            moved, by, means[group], squares[group], [], self._counts[group], fused=True,
+            amsgrad=False, beta1=BETAS[0], beta2=BETAS[1], lr=self.param_groups[0]["lr"],
+            weight_decay=decay, eps=1e-8, maximize=False,
+        )  # fmt: skip
+
+    def _soap(self, matrices: list[Tensor], gradients: list[Tensor], means: list[Tensor]) -> None:
+        rotated = []
+        for bases, gradient, mean in zip(self.bases, gradients, means, strict=True):
+            bases.follow(gradient, mean, self.steps)
+            rotated.append(bases.into(gradient))
+        moves = [torch.zeros_like(each) for each in rotated]
+        self._adam(self.matrices, moves, rotated, 0.0)
+        kept = 1 - self.param_groups[0]["lr"] * self.weight_decay
+        for bases, matrix, move in zip(self.bases, matrices, moves, strict=True):
+            matrix.mul_(kept).add_(bases.out_of(move))
+        self.steps += 1
+
     def _moments(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in ("mean", "square", "counts", "skipped")}
+        own = {name: getattr(self, name) for name in ("mean", "square", "counts", "skipped")}
+        of_bases = [tensor for bases in self.bases for tensor in bases.state]
+        return own | {f"bases.{i}": tensor for i, tensor in enumerate(of_bases)}
 
     def state_dict(self) -> dict[str, Any]:
         return self._moments() | {"lr": self.param_groups[0]["lr"]}
@@ -111,6 +137,8 @@ class Optimizer(torch.optim.Optimizer):
         self.param_groups[0]["lr"] = state_dict["lr"]
         for name, tensor in self._moments().items():
             tensor.copy_(state_dict[name])
+        self.steps = int(self.counts.max())
 
     def reset(self) -> None:
         torch._foreach_zero_([*self._moments().values()])
+        self.steps = 0

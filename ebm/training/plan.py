@@ -29,6 +29,7 @@ from ebm.training.conditional import ClassificationProblem, RegressionProblem, R
 from ebm.training.images import ImageProblem
 from ebm.training.problem import Conditioned, Problem
 from ebm.training.processes import ProcessGroup
+from ebm.training.ranked import RankedRun
 from ebm.training.recipe import Optimization
 from ebm.training.run import RunModule, Schedule
 from ebm.training.tables import BinaryProblem, RealProblem
@@ -64,7 +65,8 @@ class Plan:
     device: str = "cpu"  # its type
     precision: Any = None
     compile: bool | None = None
-    contrastive: float = 1.0  # the weight of a numeric target's auxiliary terms
+    contrastive: float = 1.0  # scales any auxiliary terms
+    anchor: bool | None = None  # whether to blend with mixtures; by default, without `max_steps`
 
     def __post_init__(self) -> None:
         for name in ("max_steps", "val_check_interval"):
@@ -73,6 +75,10 @@ class Plan:
                 raise EBMError(f"{name} must be a positive number of steps, not {count!r}.")
         if not (isinstance(self.contrastive, Real) and 0 <= self.contrastive < math.inf):
             raise EBMError(f"contrastive must be a weight of 0 or more, not {self.contrastive!r}.")
+
+    @property
+    def anchors(self) -> bool:
+        return self.max_steps is None if self.anchor is None else bool(self.anchor)
 
 
 def build(
@@ -92,8 +98,8 @@ def build(
     noise = _suitable_noise(plan.noise, loss, model, splits.kind)
     if kind not in (RealProblem, RegressionProblem) and plan.transform not in ("auto", "none"):
         raise EBMError(f"transform={plan.transform} does not apply to {KINDS[splits.kind][3]}.")
-    if kind is not RegressionProblem and plan.contrastive != Plan.contrastive:
-        raise EBMError("contrastive applies only with a numeric data.target.")
+    if kind not in (RealProblem, RegressionProblem) and plan.contrastive != Plan.contrastive:
+        raise EBMError(f"contrastive does not apply to {KINDS[splits.kind][3]}.")
     transform = plan.transform
     if transform == "auto" and "bounded" not in loss.suits:
         transform = getattr(model, "transform_kind", transform)
@@ -101,7 +107,12 @@ def build(
         lambda: kind.preprocess(splits, loss, transform, plan.seed)
     )
     problem: Problem = kind(splits, preprocessing)
+    if isinstance(problem, RealProblem):
+        # Mixtures would break a symmetry, and muddy the results of a network of the user's own.
+        problem.blends = plan.anchors and isinstance(noise, NoiseLadder) and not problem.shape
     net, derivatives = _network(problem, model, plan, loss)
+    if isinstance(problem, RealProblem):
+        problem.blends &= type(net) is MLP
     schedule = _schedule(problem, net, plan, loss)
     loss = problem.fitted_loss(loss, schedule.batch_size)
     if isinstance(noise, NoiseLadder) and not wanted(net).sigma:
@@ -127,6 +138,8 @@ def build(
     parts = problem, net, loss, noise, schedule, path, processes
     if kind is RegressionProblem:
         return RegressionRun(*parts, contrastive_weight=plan.contrastive)
+    if weight := plan.contrastive * problem.recipe.ranking:
+        return RankedRun(*parts, contrastive_weight=weight)
     return RunModule(*parts)
 
 
@@ -187,10 +200,11 @@ def _schedule(problem: Problem, net: nn.Module, plan: Plan, loss: Objective) -> 
     return Schedule(
         int(steps),
         math.ceil(batch_size / (2 * members)) * 2 * members,  # whole ±z pairs for every member
-        asked.lr,
+        asked.lr or recipe.lr,
         recipe.weight_decay if asked.weight_decay is None else asked.weight_decay,
         min(interval, MOST_STEPS_BETWEEN_VALIDATIONS),
         plan.seed,
+        recipe.soap,
     )
 
 

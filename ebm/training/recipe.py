@@ -19,12 +19,12 @@ READING_LEVELS = (0.5, 1.0, 1.6, 2.5, 4.0, 6.3, 10.0, 16.0, 25.0, 40.0)
 class Optimization:
     """Whatever is omitted follows from the data."""
 
-    lr: float = 4e-3
+    lr: float | None = None
     weight_decay: float | None = None
     batch_size: int | None = None  # rows a step, over all members
 
     def __post_init__(self) -> None:
-        if not self.lr > 0 or (self.weight_decay or 0) < 0:
+        if not (self.lr is None or self.lr > 0) or (self.weight_decay or 0) < 0:
             raise EBMError("optim.lr must be positive, and optim.weight_decay not negative.")
         if self.batch_size is not None and not is_count(self.batch_size, 2):
             raise EBMError(f"optim.batch_size must be an integer above 1, not {self.batch_size}.")
@@ -38,9 +38,12 @@ class Recipe:
     weight_decay: float
     most_slow_steps: float = math.inf  # on a CPU without bfloat16
     validations: int = 16
+    lr: float = 4e-3
+    soap: bool = False  # in place of AdamW, for matrices
+    ranking: float = 0.0  # the weight of the contrastive term
 
     @classmethod
-    def for_table(cls, rows: int, dim: int) -> "Recipe":
+    def for_table(cls, rows: int, dim: int, blends: bool = False) -> "Recipe":
         # Every batch fills a layer with over 2¹⁵ values: up to there, torch uses one thread.
         if dim <= 2:
             return cls(_mlp(64, 6, 1), 768, min(4000, 300 + 2 * rows), 0.0)
@@ -51,6 +54,10 @@ class Recipe:
             return cls(mlp, 136, steps, 0.03, validations=16 if dim <= 64 else 4)
         if rows < 8000:
             return cls(_mlp(64, 6, 4), 136, min(8000, 300 + 4 * rows), 0.03)
+        # A lone member learns soonest, but leaves stray wells, which only a blend closes. On fewer
+        # rows, SOAP and the contrastive term just overfit sooner.
+        if blends:
+            return cls(_mlp(96, 6, 1), 384, 4200, 0.02, lr=0.01, soap=True, ranking=3.0)
         return cls(_mlp(64, 8, 2), 272, 11000, 0.03)
 
     @classmethod

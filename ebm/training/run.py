@@ -38,6 +38,7 @@ class Schedule:
     weight_decay: float
     steps_between_validations: int
     seed: int
+    soap: bool = False
 
 
 class RunModule(EnergyModule):
@@ -89,7 +90,8 @@ class RunModule(EnergyModule):
         return self.problem.model(self.averaged, self.latest.sigma, self.ladder)
 
     def configure_optimizers(self) -> Optimizer:
-        self.optimizer = Optimizer(self.net, self.loss, self.rate, self.schedule.weight_decay)
+        decay, soap = self.schedule.weight_decay, self.schedule.soap
+        self.optimizer = Optimizer(self.net, self.loss, self.rate, decay, soap=soap)
         if self._optimizer_state:
             self.optimizer.load_state_dict(self._optimizer_state)
         return self.optimizer
@@ -175,7 +177,8 @@ class RunModule(EnergyModule):
             return self.latest is not None
         waited = self.history[-1][0] - self.best_step >= PATIENCE * self.schedule.steps
         # Before any gain there is nothing to overfit: the first steps may well lead downhill.
-        return waited and self.best_step > 0 and self.latest.merit < self.kept.merit - CLEAR_DECLINE
+        at_most = 2 * self.latest.value - self.latest.merit  # a noisy log Z is no decline
+        return waited and self.best_step > 0 and at_most < self.kept.merit - CLEAR_DECLINE
 
     @property
     def validation_due(self) -> bool:

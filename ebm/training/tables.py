@@ -1,6 +1,7 @@
 """Tables as problems: real columns behind a transform, and binary ones as they are."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
@@ -22,7 +23,6 @@ from ebm.inference.latent import BitLatent, Latent
 from ebm.losses import NoiseLadder, NonNegativeScoreMatching
 from ebm.losses.objective import Objective
 from ebm.models.density import Density
-from ebm.nets import MLP
 from ebm.nets.network_energy import NetworkEnergy, Wall
 from ebm.samplers import MALA, WithPairs
 from ebm.tensors import generator_for, in_chunks, uniform_like
@@ -113,6 +113,7 @@ class RealProblem(_Table):
     splits: Splits
     preprocessing: Preprocessing
     context: Tensor | None = None  # the one row that a conditional network is read at
+    blends: bool = False  # whether the trained network will be blended with mixtures
 
     @staticmethod
     def preprocess(splits: Splits, loss: Objective, kind: str, seed: int) -> Preprocessing:
@@ -142,13 +143,20 @@ class RealProblem(_Table):
     def mixture(self) -> Mixture:
         return cast(Mixture, self.preprocessing.mixture)
 
+    @property
+    def shape(self) -> Sequence[int]:
+        return self.splits.schema.shape
+
     @cached_property
     def wall(self) -> Wall:
-        return Wall.around(self.rows, isotropic=bool(self.splits.schema.shape))
+        return Wall.around(self.rows, isotropic=bool(self.shape))
 
     @property
     def recipe(self) -> Recipe:
-        recipe, schema = Recipe.for_table(*self.rows.shape), self.splits.schema
+        schema = self.splits.schema
+        # A run of format 1 must resume with the optimiser whose state it holds.
+        blends = self.blends and not schema.is_format_1
+        recipe = Recipe.for_table(len(self.rows), self.rows.shape[1], blends)
         # The ranks alone already make a lone axis the Gaussian that a new network is.
         settled = self.transform.dim == len(self.transform.ranks) == 1 and schema.discrete
         return replace(recipe, steps=min(recipe.steps, 300)) if settled else recipe
@@ -179,10 +187,8 @@ class RealProblem(_Table):
         return noise.filled(**table_ladder(noise_floor(self.mixture)))
 
     def level(self, net: nn.Module, sigma: float) -> NetworkEnergy:
-        rescale, shape = self.transform.kind != "none", self.splits.schema.shape
-        return NetworkEnergy(
-            net, sigma, rescale, self.wall, self.transform.chart, shape, self.context
-        )
+        rescale, chart = self.transform.kind != "none", self.transform.chart
+        return NetworkEnergy(net, sigma, rescale, self.wall, chart, self.shape, self.context)
 
     def validator(self, sigmas: list[float], seed: int, draws: int = DRAWS) -> LikelihoodValidator:
         proposal = HeavyTailed(self.mixture)
@@ -207,25 +213,23 @@ class RealProblem(_Table):
 
     def final_model(
         self,
-        net: nn.Module,
-        kept: Validation,
+        nets: Sequence[tuple[nn.Module, Validation]],
         sigmas: list[float],
         ladder: NoiseLadder | None,
-        anchor: bool,
         seed: int,
     ) -> Density:
-        """Read at the best σ and, with `anchor`, blended with mixtures where that gains."""
+        """The first of `nets` at its best σ or, if it `blends`, any of them blended."""
+        net, kept = nets[0]
         if len(sigmas) == 1:
             return self.model(net, kept.sigma, ladder)
-        # Mixtures would break a symmetry, and muddy the results of a network of the user's own.
-        blends = anchor and type(net) is MLP and not self.splits.schema.shape
-        validator = self.validator(sigmas, seed, DRAWS if blends else FINAL_DRAWS)
-        kept = kept if blends else validator(net, kept.sigma)
-        model = self.model(net, kept.sigma, ladder)
-        if blends:
-            merit = kept.merit - validator.rows.mean(validator.log_det)
-            splits = replace(self.splits, val=validator.rows)
-            model.latent = blended(cast(Latent, model.latent), splits, sigmas, merit, seed)
+        if not self.blends:
+            closely = self.validator(sigmas, seed, FINAL_DRAWS)
+            return self.model(net, closely(net, kept.sigma).sigma, ladder)
+        model, validator = self.model(net, kept.sigma, ladder), self.validator(sigmas, seed)
+        levels = [self.level(each, validation.sigma) for each, validation in nets]
+        merit = kept.merit - validator.rows.mean(validator.log_det)
+        splits = replace(self.splits, val=validator.rows)
+        model.latent = blended(cast(Latent, model.latent), levels, sigmas, splits, merit, seed)
         return model
 
 
