@@ -27,7 +27,7 @@ from ebm.nets.inspection import check_network
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    "errors", "catalog", "files", "frames", "tensors", "products", "io", "arguments",
+    "errors", "catalog", "files", "frames", "tensors", "products", "parallel", "io", "arguments",
     "higher_order", "derivatives", "operations", "transforms", "distributions", "nets", "baselines",
     "samplers", "losses", "normalizer", "inference", "energy", "models", "data", "evaluation",
     "checkpoint", "training", "estimators", "regressor", "cli",

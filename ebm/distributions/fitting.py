@@ -9,6 +9,8 @@ from ebm.distributions.bernoulli import BernoulliMixture, BitMixture
 from ebm.distributions.em import Statistics, em_step
 from ebm.distributions.gmm import GMM
 from ebm.distributions.mixture import Mixture
+from ebm.parallel import side_by_side
+from ebm.tensors import generator_for
 from ebm.transforms.bins import Bins
 from ebm.transforms.robust import FEWEST_POOLED
 from ebm.transforms.transform import Transform
@@ -29,9 +31,10 @@ def fit_transformed_mixture(
     ranks: dict[int, Bins] | None = None,
 ) -> tuple[Transform, Mixture]:
     """The kind of transform behind which a mixture fits `held` best, and that mixture."""
-    transforms = [
-        Transform.fit(x, kind, ranks) if isinstance(kind, str) else kind for kind in kinds
-    ]
+    transforms: list[Transform] = []
+    for kind in kinds:
+        known = transforms[-1].warp if transforms else None
+        transforms.append(Transform.fit(x, kind, ranks, known) if isinstance(kind, str) else kind)
     # A fine transform that found no relief is the warp again.
     if any(each.kind == "warp" for each in transforms):
         transforms = [each for each in transforms if each.kind != "fine" or each.relief]
@@ -39,20 +42,23 @@ def fit_transformed_mixture(
     # Full covariances cost d² a row, so in many dimensions they see fewer rows.
     full_rows = min(MOST_ROWS, max(FEWEST_ROWS, MOST_VALUES // x.shape[1] ** 2))
     weights = torch.ones_like(x[:, 0]) if weights is None else weights
-    most, fits = min(MOST_COMPONENTS, MOST_COVARIANCE_VALUES // x.shape[1] ** 2), []
-    for transform in transforms:
-        y, (held_y, log_det) = transform.forward(x[:MOST_ROWS])[0], transform.forward(held)
-        for covariance, n in (("full", full_rows), ("diag", MOST_ROWS)):
-            gmm = GMM(
-                None, covariance, restarts=1, max_components=most, tol=4e-3, random_state=seed
-            )
-            gmm.fit(y[:n], held_y, weights[:n])
-            statistics = Statistics(y[:n], weights[:n], covariance == "diag")
-            mixture = pooled(gmm.mixture_, statistics, gmm.ridge_ * gmm.scale_**2)
-            score = float((mixture.log_prob(held_y) + log_det) @ held_weights)
-            if ranks and not transform.ranks:
-                score -= RANKLESS_HANDICAP * float(held_weights.sum())
-            fits.append((score, transform, mixture))
+    most = min(MOST_COMPONENTS, MOST_COVARIANCE_VALUES // x.shape[1] ** 2)
+    seed = generator_for(None).initial_seed() if seed is None else seed
+
+    def fit(trial: tuple[Transform, str, int]) -> tuple[float, Transform, Mixture]:
+        transform, covariance, n = trial
+        y, (held_y, log_det) = transform.forward(x[:n])[0], transform.forward(held)
+        gmm = GMM(None, covariance, restarts=1, max_components=most, tol=4e-3, random_state=seed)
+        gmm.fit(y, held_y, weights[:n])
+        statistics = Statistics(y, weights[:n], covariance == "diag")
+        mixture = pooled(gmm.mixture_, statistics, gmm.ridge_ * gmm.scale_**2)
+        score = float((mixture.log_prob(held_y) + log_det) @ held_weights)
+        if ranks and not transform.ranks:
+            score -= RANKLESS_HANDICAP * float(held_weights.sum())
+        return score, transform, mixture
+
+    shapes = ("full", full_rows), ("diag", MOST_ROWS)
+    fits = side_by_side(fit, [(each, *shape) for shape in shapes for each in transforms])
     return max(fits, key=lambda fit: fit[0])[1:]
 
 

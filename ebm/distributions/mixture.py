@@ -12,7 +12,8 @@ from ebm.errors import EBMError
 from ebm.products import linear
 from ebm.tensors import in_chunks, normal_like
 
-CHUNK_VALUES = 2**19
+CHUNK_VALUES = 2**20
+MOST_GATHERED_AXES = 12  # beyond this, a product for each component beats a matrix for each row
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,13 @@ class Mixture:
     def log_scales(self) -> Tensor:
         """log πₖ − ½ log det Σₖ."""
         return self.weights.log() - self.factors.diagonal(dim1=1, dim2=2).log().sum(1)
+
+    @cached_property
+    def natural_parameters(self) -> tuple[Tensor, Tensor]:
+        """Σₖ⁻¹ and Σₖ⁻¹μₖ, with the components along the last axis."""
+        precisions = self.inverse_factors.mT @ self.inverse_factors
+        pulls = (precisions @ self.means[..., None])[..., 0]
+        return precisions.permute(1, 2, 0).contiguous(), pulls.T.contiguous()
 
     @property
     def chunk_rows(self) -> int:
@@ -86,18 +94,28 @@ class Mixture:
     def log_prob(self, x: Tensor) -> Tensor:
         return in_chunks(lambda rows: self.log_joint(rows).logsumexp(1), x, self.chunk_rows)
 
-    def sample(self, n: int, generator: torch.Generator, spread: Tensor | None = None) -> Tensor:
-        """`spread` (n, 1) scales each draw's distance from its component's mean."""
-        component = torch.multinomial(self.weights, n, replacement=True, generator=generator)
-        draws = normal_like(self.means.new_empty(n, self.dim), generator)
-        if spread is not None:
-            draws *= spread
-        if n * self.dim**2 <= CHUNK_VALUES or not draws.is_cpu:
-            return self.means[component] + (self.factors[component] * draws[:, None]).sum(2)
-        for k in component.unique().tolist():
-            chosen = component == k
-            draws[chosen] = self.means[k] + draws[chosen] @ self.factors[k].T
-        return draws
+    def components(self, n: int, generator: torch.Generator) -> Tensor:
+        return torch.multinomial(self.weights, n, replacement=True, generator=generator)
+
+    def placed(self, components: Tensor, offsets: Tensor) -> Tensor:
+        """μₖ + Lₖz, for each row's component k and standardised offset z, in the latter's type."""
+        means, factors = self.means.to(offsets), self.factors.to(offsets)
+        if self.dim <= MOST_GATHERED_AXES or not offsets.is_cpu:
+            rows = max(1, CHUNK_VALUES // self.dim**2) if offsets.is_cpu else len(offsets)
+            pairs = zip(components.split(rows), offsets.split(rows), strict=True)
+            parts = [
+                factors.mT.contiguous().index_select(0, k).mul_(z[..., None]).sum(1)
+                for k, z in pairs
+            ]
+            return means.index_select(0, components) + torch.cat(parts)
+        placed = torch.empty_like(offsets)
+        for k, rows in enumerate(components.argsort().split(components.bincount().tolist())):
+            placed[rows] = torch.addmm(means[k], offsets[rows], factors[k].T)
+        return placed
+
+    def sample(self, n: int, generator: torch.Generator) -> Tensor:
+        components = self.components(n, generator)
+        return self.placed(components, normal_like(self.means.new_empty(n, self.dim), generator))
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """The mean and covariance of the whole mixture."""

@@ -12,7 +12,7 @@ from ebm.derivatives import Derivatives, EnergyFunction
 from ebm.derivatives import energy as value_of
 from ebm.distributions.mixture import Mixture
 from ebm.operations import Sum
-from ebm.tensors import in_chunks, normal_like, uniform_like
+from ebm.tensors import in_chunks, uniform_like
 
 HEAVY_SHARE, FREEDOM = 0.3, 4
 WEIGHED_ROWS = 2048
@@ -59,9 +59,9 @@ class HeavyTailed:
         heavy += math.lgamma((FREEDOM + d) / 2) - math.lgamma(FREEDOM / 2)
         return (scales + light).float(), (scales + heavy).float()
 
-    def _terms(self, squared: Tensor) -> tuple[Tensor, Tensor]:
+    def _terms(self, squared: Tensor, k: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
         """log q(x, k) from the Gaussian and the t, given squared Mahalanobis distances."""
-        light, heavy = self._log_peaks
+        light, heavy = (peaks[k] for peaks in self._log_peaks)
         squared = squared.clamp(max=1e30).float()
         spread = (squared / FREEDOM).add_(1).log()
         return light.add(squared, alpha=-0.5), heavy.add(spread, alpha=-(FREEDOM + self.dim) / 2)
@@ -91,13 +91,17 @@ class HeavyTailed:
 
     def sample(self, n: int, generator: torch.Generator) -> Tensor:
         """Float32 draws, the networks' precision."""
-        chi_squared = (
-            normal_like(torch.empty(n, FREEDOM, device=generator.device), generator)
-            .square()
-            .mean(1, keepdim=True)
-        )
+        return self.sample_with_bounds(n, generator)[0]
+
+    def sample_with_bounds(self, n: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Draws, and an upper bound on each one's energy: that of its own component alone."""
+        normal = torch.randn(n, FREEDOM + self.dim, generator=generator, device=generator.device)
+        chi_squared = normal[:, :FREEDOM].square().mean(1, keepdim=True)
         heavy = uniform_like(chi_squared, generator) < self.heavy_share
-        return self.mixture.sample(n, generator, torch.where(heavy, chi_squared.rsqrt(), 1)).float()
+        offsets = normal[:, FREEDOM:] * torch.where(heavy, chi_squared.rsqrt(), 1)
+        components = self.mixture.components(n, generator)
+        bounds = -torch.logaddexp(*self._terms(offsets.square().sum(1), components))
+        return self.mixture.placed(components, offsets), bounds
 
 
 def log_ratio(energy: EnergyFunction, proposal: Proposal, x: Tensor) -> Tensor:

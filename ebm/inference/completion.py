@@ -1,7 +1,7 @@
 """Weighted draws of a row's empty cells, of any kind: what imputing and conditioning share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,8 +16,11 @@ from ebm.inference.latent import BitLatent, Latent
 from ebm.transforms.schema import Schema
 from ebm.transforms.transform import Transform
 
-# Discrete cells only weigh the draws, so a row that they pin down gets more of them.
-DRAWS, FEWEST_EFFECTIVE = (128, 1024, 8192), (8.0, 4.0, 0.0)
+# Draws, and the fewest that they may be worth before a row gets more. Discrete cells only weigh
+# the draws, so they can leave very few.
+Rounds = Sequence[tuple[int, float]]
+ROUNDS: Rounds = ((64, 8.0), (256, 0.0))
+DISCRETE_ROUNDS: Rounds = ((128, 8.0), (1024, 4.0), (8192, 0.0))
 CHUNK_VALUES, CELL_POINTS = 2**22, 8
 NEARNESS = 0.2  # how close a draw must come to an observed total, in its standard deviations
 
@@ -67,17 +70,26 @@ class Joint:
         self, values: Tensor, generator: torch.Generator | None = None
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Row numbers with their `draws`. With no generator, each depends on its row alone."""
+        rounds = DISCRETE_ROUNDS if self.schema.discrete else ROUNDS
+        if generator:  # random draws are worth less than evenly spread ones
+            rounds = [(count, 3 * fewest) for count, fewest in rounds]
+        return self.in_rounds(self.draws, values, rounds, generator)
+
+    def in_rounds(
+        self,
+        draw: Callable[[Tensor, Noise], tuple[Tensor, Tensor]],
+        values: Tensor,
+        rounds: Rounds,
+        generator: torch.Generator | None = None,
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Row numbers, draws and log weights, from the first round whose draws are worth enough."""
         pending = torch.arange(len(values))
-        for count, fewest in zip(DRAWS, FEWEST_EFFECTIVE, strict=True):
+        for count, fewest in rounds:
             short = [pending[:0]]
             for rows in pending.split(max(1, CHUNK_VALUES // (count * values.shape[1]))):
                 if len(rows):
-                    noise = self.noise(len(rows), count, generator)
-                    draws, log_weights = self.draws(values[rows], noise)
-                    effective = 1 / log_weights.softmax(1).square().sum(1)
-                    again = (effective < fewest * (3 if generator else 1)) & bool(
-                        self.schema.discrete
-                    )
+                    draws, log_weights = draw(values[rows], self.noise(len(rows), count, generator))
+                    again = 1 / log_weights.softmax(1).square().sum(1) < fewest
                     short.append(rows[again])
                     if not again.all():
                         yield rows[~again], draws[~again], log_weights[~again]

@@ -6,22 +6,23 @@ w. The mixture times the sites is a mixture in closed form, and importance weigh
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ebm.distributions.mixture import Mixture
 from ebm.errors import EBMError
 from ebm.inference.completion import Joint
-from ebm.inference.gaps import Noise, coloured
+from ebm.inference.gaps import Noise, posterior_draws
 from ebm.inference.latent import Latent
-from ebm.tensors import in_chunks
+from ebm.parallel import side_by_side
 from ebm.transforms.schema import Schema, find_columns
 
-DRAWS, DISCRETE_DRAWS = 256, 1024  # discrete cells only weigh the draws, so they need more
-CHUNK_VALUES = 2**21
+ROUNDS = ((128, 10.0), (1024, 0.0))
+DISCRETE_ROUNDS = ((256, 40.0), (1024, 0.0))  # discrete cells only weigh the draws
+CHUNK_ROWS = 192
 SITE_CELLS, SITE_REACH = 64, 4.0  # the latter in standard deviations of the noise
 LOOSENING = 0.9  # sites are made a little wide, which keeps the weights bounded
 PINNED = 1e12  # the precision of a cell that has no noise
@@ -48,22 +49,29 @@ def denoise(joint: Joint, values: Tensor, sigma: Tensor) -> Tensor:
     """Gaps, and columns whose `sigma` is zero, stay as given."""
     if not len(values):
         return values
-    schema, mixture, noisy = joint.schema, joint.latent.mixture, (sigma > 0) & ~values.isnan()
+    schema, noisy = joint.schema, (sigma > 0) & ~values.isnan()
     # A part that was taken from a noisy column says nothing reliable.
     parts = schema.expanded(values.masked_fill(sigma > 0, math.nan))[:, len(sigma) :]
     variables, sigma = torch.cat([values, parts], 1), torch.cat([sigma, parts[0].nan_to_num() * 0])
-    assert isinstance(mixture, Mixture)
-    draws = DISCRETE_DRAWS if schema.discrete else DRAWS
-    rows = CHUNK_VALUES // (len(sigma) * max(8 * draws, mixture.means.numel()))
-    means = in_chunks(lambda part: _posterior_mean(joint, part, sigma, draws), variables, rows)
-    return torch.where(noisy, means[:, : values.shape[1]], values)
+    rounds, clean = DISCRETE_ROUNDS if schema.discrete else ROUNDS, values.clone()
+
+    def estimate(numbers: Tensor) -> None:
+        draw = partial(_posterior_draws, joint, sigma)
+        for rows, draws, log_weights in joint.in_rounds(draw, variables[numbers], rounds):
+            means = (log_weights.softmax(1)[:, None] @ draws)[:, 0]
+            clean[numbers[rows]] = means[:, : values.shape[1]]
+
+    side_by_side(estimate, torch.arange(len(values)).split(CHUNK_ROWS))
+    return torch.where(noisy, clean, values)
 
 
-def _posterior_mean(joint: Joint, values: Tensor, sigma: Tensor, draws: int) -> Tensor:
-    schema, latent, noise = joint.schema, joint.latent, joint.noise(1, draws, None)
+def _posterior_draws(
+    joint: Joint, sigma: Tensor, values: Tensor, noise: Noise
+) -> tuple[Tensor, Tensor]:
+    schema, latent, draws = joint.schema, joint.latent, noise.uniform.shape[1]
     assert isinstance(latent, Latent)
     centres, precisions = _sites(latent, schema, values, sigma)
-    w = _draw(latent, centres, precisions, noise)
+    w = posterior_draws(latent.column_mixture, centres, precisions, noise)
     flat, seen = w.flatten(0, 1), values.repeat_interleave(draws, 0)
     clean = schema.decode(latent.transform.columnwise_inverse(flat, refined=False), valid=False)
     misfit = ((clean - seen) / sigma)[:, schema.modelled].square().view_as(w)
@@ -77,8 +85,7 @@ def _posterior_mean(joint: Joint, values: Tensor, sigma: Tensor, draws: int) -> 
         uniform = noise.discrete.expand(len(values), -1, -1).flatten(0, 1)
         clean, more = joint.discrete.completed(schema, clean, uniform, sigma)
         clean, log_weights = schema.with_derived(clean), log_weights + more
-    weights = log_weights.view(-1, draws, 1).softmax(1)
-    return (weights * clean.view(len(values), draws, -1)).sum(1)
+    return clean.view(len(values), draws, -1), log_weights.view(-1, draws)
 
 
 def _sites(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,20 +103,3 @@ def _sites(latent: Latent, schema: Schema, values: Tensor, sigma: Tensor) -> tup
     precision = (1 / spread - 1 / variance).clamp(min=0.05 / variance).clamp(max=PINNED)
     centre = centre + (centre - mean) / (variance * precision)
     return centre.nan_to_num(), LOOSENING * precision.nan_to_num()  # a gap constrains nothing
-
-
-def _draw(latent: Latent, centres: Tensor, precisions: Tensor, noise: Noise) -> Tensor:
-    """From the mixture times the sites: (rows, draws, d)."""
-    mixture = latent.column_mixture
-    prior = mixture.inverse_factors.mT @ mixture.inverse_factors
-    offsets = (mixture.means - centres[:, None])[..., None]
-    factors = torch.linalg.cholesky(prior + precisions.diag_embed()[:, None])
-    roots = torch.linalg.solve_triangular(factors, torch.eye(mixture.dim).double(), upper=False)
-    pulls = prior @ offsets
-    shifts = roots.mT @ (roots @ pulls)
-    log_mass = mixture.log_scales + roots.diagonal(dim1=2, dim2=3).log().sum(2)
-    log_mass = log_mass - (pulls * (offsets - shifts)).sum((2, 3)) / 2
-    component = noise.components(log_mass)
-    row = torch.arange(len(centres))[:, None]
-    spread = coloured(noise.normal, roots, component)
-    return centres[:, None] + shifts[row, component, :, 0] + spread

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from ebm.inference.completion import Joint
+from ebm.parallel import side_by_side
 from ebm.transforms.schema import Schema
+
+CHUNK_ROWS = 384
 
 
 class Imputed(NamedTuple):
@@ -20,11 +23,16 @@ def impute(joint: Joint, values: Tensor, coverage: float) -> Imputed:
     schema = joint.schema
     estimates = schema.with_derived(values).repeat(3, 1, 1)
     gappy = values[:, schema.modelled + schema.discrete].isnan().any(1).nonzero()[:, 0]
-    for rows, draws, log_weights in joint.completions(values[gappy]):
-        rows = gappy[rows]
-        draws, log_weights = joint.honouring_totals(draws, log_weights, values[rows])
-        found = _summaries(schema, draws, log_weights.softmax(1), values[rows], coverage)
-        estimates[:, rows] = found
+
+    def fill(numbers: Tensor) -> None:
+        for rows, draws, log_weights in joint.completions(values[numbers]):
+            given = values[numbers[rows]]
+            draws, log_weights = joint.honouring_totals(draws, log_weights, given)
+            found = _summaries(schema, draws, log_weights.softmax(1), given, coverage)
+            estimates[:, numbers[rows]] = found
+
+    # Rows with equally many gaps are completed together.
+    side_by_side(fill, gappy[values[gappy].isnan().sum(1).argsort()].split(CHUNK_ROWS))
     return Imputed(*torch.where(values.isnan(), estimates, values)[..., : len(schema.columns)])
 
 

@@ -134,15 +134,18 @@ class Latent(_Axes):
         log_dets = (
             log_slopes.masked_fill(x.isnan(), 0).sum(1) + transform.matrix.slogdet().logabsdet
         )
+        empty = x.isnan()
         draws, log_weights = w[:, None].repeat(1, count, 1), x.new_zeros(len(x), count)
         for rows, filled, log_seen in gaps.completions(mixture, w, noise):
-            log_ratio = self.log_weights(filled.flatten(0, 1))
-            log_weights[rows] = log_ratio.view(-1, count) + (log_seen + log_dets[rows])[:, None]
-            draws[rows] = filled
-        gappy, result = x.isnan().any(1), x[:, None].repeat(1, count, 1)
-        inverted = transform.columnwise_inverse(draws[gappy].flatten(0, 1), refined=False)
-        result[gappy] = inverted.view(-1, count, x.shape[1])
-        return torch.where(x.isnan()[:, None], result, x[:, None]), log_weights
+            draws[rows], log_weights[rows] = filled, (log_seen + log_dets[rows])[:, None]
+        if (gappy := empty.any(1)).any():
+            log_weights[gappy] += self.log_weights(draws[gappy].flatten(0, 1)).view(-1, count)
+        # Each column's gaps are gathered at its top, so that observed cells are not inverted too.
+        tops = empty.argsort(dim=0, descending=True)[: max(1, int(empty.sum(0).max()))]
+        tops = tops[:, None].expand(-1, count, -1)
+        inverted = transform.columnwise_inverse(draws.gather(0, tops).flatten(0, 1), refined=False)
+        draws.scatter_(0, tops, inverted.view_as(tops))
+        return torch.where(empty[:, None], draws, x[:, None]), log_weights
 
     def filled_centrally(self, x: Tensor) -> Tensor:
         """`x` with each gap at the mixture's conditional mean."""

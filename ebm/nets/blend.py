@@ -9,6 +9,7 @@ from torch import Tensor
 from ebm.derivatives import Derivatives
 from ebm.distributions.proposal import HeavyTailed
 from ebm.nets.network_energy import NetworkEnergy
+from ebm.tensors import uniform_like
 
 SPAN = 13.0  # from the floor to the ceiling; the floor then holds about 10⁻⁴ of the probability
 
@@ -38,12 +39,12 @@ class Blend:
         floor = self.ceiling - SPAN if math.isfinite(self.ceiling) else None
         return ((1 - self.share) * gap).clamp(floor, self.ceiling)
 
-    def log_weights_given(self, y: Tensor, of_proposal: Tensor) -> Tensor:
-        return self._bounded(of_proposal - (self.network(y) if self.share < 1 else 0))
+    def _of_network(self, y: Tensor) -> Tensor:
+        return self.network(y) if self.share < 1 else y.new_zeros(len(y))
 
     def __call__(self, y: Tensor) -> Tensor:
         of_proposal = self.proposal(y)
-        return of_proposal - self.log_weights_given(y, of_proposal)
+        return of_proposal - self._bounded(of_proposal - self._of_network(y))
 
     def sweep(self, y: Tensor, *_: object) -> Derivatives:
         mixture, network = self.proposal.sweep(y), self.network.sweep(y)
@@ -56,9 +57,21 @@ class Blend:
 
     def log_weights(self, y: Tensor) -> Tensor:
         """log(exp(−E) / q), with one evaluation of q."""
-        return self.log_weights_given(y, self.proposal(y))
+        return self._bounded(self.proposal(y) - self._of_network(y))
+
+    def accepted_draws(self, n: int, generator: torch.Generator) -> Tensor:
+        """Those of n draws of q that pass rejection, and so are exact samples.
+
+        Most fail even against a bound on q that comes free, and never need the whole mixture.
+        """
+        y, bounds = self.proposal.sample_with_bounds(n, generator)
+        needed = self.ceiling + uniform_like(bounds, generator).log()
+        of_network = self._of_network(y)
+        hopeful = self._bounded(bounds - of_network) > needed
+        y, of_network, needed = y[hopeful], of_network[hopeful], needed[hopeful]
+        return y[self._bounded(self.proposal(y) - of_network) > needed]
 
     def log_gaussian_weights(self, y: Tensor) -> Tensor:
         """The same for draws of the mixture without its heavy tails."""
         tailed, gaussian = self.proposal.both_energies(y)
-        return self.log_weights_given(y, tailed) - tailed + gaussian
+        return self._bounded(tailed - self._of_network(y)) - tailed + gaussian

@@ -94,9 +94,10 @@ class MLP(nn.Module):
 
     def _trunk(self, a: Tensor) -> Tensor:
         weights, biases = self._layers()
-        a = nn.functional.silu(linear(a, weights[0], biases[0]))
+        in_place = not torch.is_grad_enabled()
+        a = nn.functional.silu(linear(a, weights[0], biases[0]), in_place)
         for weight, bias in zip(weights[1:-1], biases[1:-1], strict=True):
-            a = a + nn.functional.silu(linear(a, weight, bias))
+            a = nn.functional.silu(linear(a, weight, bias), in_place).add_(a)
         return a
 
     def features(

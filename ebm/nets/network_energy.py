@@ -15,7 +15,7 @@ from ebm.tensors import in_chunks
 from ebm.transforms.support import Chart
 from ebm.transforms.transform import isotropic_moments
 
-CHUNK_ROWS = 512  # keeps a small network's activations in cache
+CHUNK_ROWS = 2048  # keeps a small network's activations in cache
 FARTHEST = 1e12  # beyond this a float32 energy would overflow
 
 

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ebm.distributions.proposal import importance_log_weights
 from ebm.nets.blend import Blend
+from ebm.parallel import side_by_side
 from ebm.samplers.strategies import Ladder, Target
-from ebm.tensors import uniform_like
+from ebm.tensors import generator_for, uniform_like
 
 PILOT_DRAWS, ROUND_VALUES = 32_768, 2**18
 MOST_DRAWS_A_SAMPLE = 100  # beyond which the ladder is quicker
@@ -46,9 +48,18 @@ class Rejection:
     def draw(self, target: Target, n: int, generator: torch.Generator) -> Tensor:
         if (bound := self._bound(target, generator)) > MOST_DRAWS_A_SAMPLE:
             return Ladder().draw(target, n, generator)
+
+        def accepted(size: int, seed: int) -> Tensor:
+            own = generator_for(seed, device=generator.device)
+            if isinstance(target.energy, Blend):
+                return target.energy.accepted_draws(size, own)
+            x, weights = self._weighed(target, size, own)
+            return x[uniform_like(weights, own) * bound < weights]
+
         kept: list[Tensor] = []
         while (missing := n - sum(map(len, kept))) > 0:
-            size = min(math.ceil(1.1 * missing * bound) + 64, ROUND_VALUES // target.proposal.dim)
-            x, weights = self._weighed(target, size, generator)
-            kept.append(x[uniform_like(weights, generator) * bound < weights])
+            draws = bound * (missing + 2 * math.sqrt(missing)) + 16
+            rounds = math.ceil(draws * target.proposal.dim / ROUND_VALUES)
+            seeds = torch.randint(2**62, (rounds,), generator=generator, device=generator.device)
+            kept += side_by_side(partial(accepted, math.ceil(draws / rounds)), seeds.tolist())
         return torch.cat(kept)[:n]

@@ -57,7 +57,9 @@ class Recipe:
         # A lone member learns soonest, but leaves stray wells, which only a blend closes. On fewer
         # rows, SOAP and the contrastive term just overfit sooner.
         if blends:
-            return cls(_mlp(96, 6, 1), 384, 4200, 0.02, lr=0.01, soap=True, ranking=3.0)
+            return cls(
+                _mlp(96, 6, 1), 704, 3000, 0.01, validations=8, lr=0.013, soap=True, ranking=2.0
+            )
         return cls(_mlp(64, 8, 2), 272, 11000, 0.03)
 
     @classmethod

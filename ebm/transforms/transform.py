@@ -96,8 +96,10 @@ class Transform:
         return Chart(self.support, self.inverse_matrix * self.scale, shift)
 
     @classmethod
-    def fit(cls, x: Tensor, kind: str, ranks: dict[int, Bins] | None = None) -> "Transform":
-        """Only the kinds that warp use `ranks`."""
+    def fit(
+        cls, x: Tensor, kind: str, ranks: dict[int, Bins] | None = None, known: Warp | None = None
+    ) -> "Transform":
+        """Only the kinds that warp use `ranks`, and a warp already `known` for the same rows."""
         if kind not in KINDS:
             raise EBMError(f"Unknown transform {kind!r}; choose from auto, {', '.join(KINDS)}.")
         d = x.shape[1]
@@ -116,7 +118,7 @@ class Transform:
         w, warp, relief = (x - centre) / scale, None, None
         if kind in ("warp", "fine"):
             # Ranks already have power tails; a warp on top would give them no finite mean.
-            warp = Warp.fit(w).sparing(list(ranks))
+            warp = known or Warp.fit(w).sparing(list(ranks))
             w = warp.forward(w)[0]
         if kind == "fine" and (relief := Relief.fit(w.unique(dim=0))):
             w = relief.forward(w)[0]
