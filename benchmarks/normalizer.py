@@ -1,6 +1,6 @@
 """log Z on densities whose normaliser is known: its error, and how often the interval covers.
 
-    python benchmarks/normalizer.py [--trials 50] [--dims 10 50]
+    python benchmarks/normalizer.py [--trials 13] [--dims 10 50 200]
 
 Each trial gets 20,000 fresh exact samples to fit its proposal to. Every energy here has log Z = 0.
 """
@@ -70,8 +70,9 @@ TARGETS = {"funnel": Funnel(), "banana": Banana(), "heavy_tails": HeavyTails(), 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=50)
-    parser.add_argument("--dims", nargs="+", type=int, default=[10, 50])
+    parser.add_argument("--trials", type=int, default=13, help="for each target")
+    parser.add_argument("--first-seed", type=int, default=100)
+    parser.add_argument("--dims", nargs="+", type=int, default=[10, 50, 200])
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
     options = parser.parse_args()
     print(
@@ -82,7 +83,7 @@ def main():
     for d in options.dims:
         for name in options.targets:
             target, found, start = TARGETS[name], [], time.perf_counter()
-            for trial in range(options.trials):
+            for trial in range(options.first_seed, options.first_seed + options.trials):
                 torch.manual_seed(trial)
                 found.append(
                     estimate_log_z(

@@ -6,9 +6,11 @@ from helpers import Quadratic
 from torch.distributions import StudentT
 
 from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed
 from ebm.normalizer import annealing, estimate_log_z, guided_log_z
 from ebm.normalizer.choice import transformed
-from ebm.normalizer.importance import UNSEEN_MASS, pareto_k
+from ebm.normalizer.importance import UNSEEN_MASS, by_importance, pareto_k
+from ebm.tensors import generator_for
 from ebm.transforms.transform import Transform
 
 
@@ -96,3 +98,16 @@ def test_an_improper_energy_gets_no_normaliser(d, monkeypatch):
 @pytest.mark.parametrize("k", [0.3, 0.9])
 def test_pareto_k_recovers_the_tail(k):
     assert pareto_k(-k * torch.rand(400_000).double().log()) == pytest.approx(k, abs=0.12)
+
+
+def test_samples_that_outweigh_every_draw_widen_the_interval():
+    centres = torch.tensor([[0.0, 0, 0], [9, 9, 9]]).double()
+    spreads = torch.eye(3).double() * torch.tensor([1, 1e-4]).view(2, 1, 1)
+    truth = Mixture(torch.tensor([0.95, 0.05]).double(), centres, spreads)
+    blind = HeavyTailed(Mixture(truth.weights[:1] / 0.95, centres[:1], spreads[:1]))
+
+    def interval(witnesses):
+        energy, generator = lambda x: -truth.log_prob(x), generator_for(0)
+        return by_importance(energy, blind, generator, witnesses=witnesses).interval
+
+    assert interval(None)[1] < 0 < interval(truth.sample(2000, generator_for(1)))[1]

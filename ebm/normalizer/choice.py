@@ -24,6 +24,7 @@ from ebm.tensors import generator_for
 from ebm.transforms.transform import Transform
 
 EXPLORERS, ANNEALING_CHAINS = 4096, 512
+MOST_WHITENED_AXES = 100
 
 
 @torch.no_grad()
@@ -33,15 +34,16 @@ def guided_log_z(
     samples: Callable[[], Tensor],
     seed: int | None,
     chains: int = 2048,
+    witnesses: Tensor | None = None,
 ) -> LogZ:
     """`mixture` roughly fits the density, and reverse annealing starts from `samples()`."""
     if mixture.dim <= 2:
         return by_quadrature(energy, mixture)
     generator, proposal = generator_for(seed, "normalizer"), HeavyTailed(mixture)
-    quick = by_importance(energy, proposal, generator)
+    quick = by_importance(energy, proposal, generator, witnesses=witnesses)
     if not quick.converged:
         proposal = patched(energy, proposal, generator)
-        quick = by_importance(energy, proposal, generator)
+        quick = by_importance(energy, proposal, generator, witnesses=witnesses)
     if quick.converged:
         return quick
     return by_annealing(energy, proposal, samples().float(), chains, generator).after(quick)
@@ -74,10 +76,11 @@ def estimate_log_z(energy: EnergyFunction, samples: Any, seed: int | None = 0) -
     transform and a mixture, and the integral is taken in the transformed coordinates.
     """
     rows, held = tuning_split(finite_rows(samples), None, seed)
-    transform, mixture = fit_transformed_mixture(rows, held, ("whiten", "warp"), seed)
-    return guided_log_z(
-        transformed(energy, transform), mixture, lambda: transform.forward(held)[0], seed
-    )
+    # Whitening blurs diagonal components, and in many dimensions no others can be afforded.
+    kinds = ("whiten" if rows.shape[1] <= MOST_WHITENED_AXES else "standardize", "warp")
+    transform, mixture = fit_transformed_mixture(rows, held, kinds, seed)
+    y = transform.forward(held)[0]
+    return guided_log_z(transformed(energy, transform), mixture, lambda: y, seed, witnesses=y)
 
 
 def transformed(energy: EnergyFunction, transform: Transform) -> Composed:

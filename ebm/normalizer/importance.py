@@ -18,7 +18,7 @@ PATCH_DRAWS, PATCH_COMPONENTS = 512, 8
 WANTED_STDERR = 0.005
 # No spread of weights reveals tail mass that the draws never reach. On a funnel in 50 dimensions
 # that came to as much as 0.016.
-UNSEEN_MASS = 0.006
+UNSEEN_MASS, MOST_UNREACHED = 0.006, 0.1
 SMALLEST_EFFECTIVE_SIZE = 4000  # a standard error of 0.016
 
 
@@ -64,7 +64,13 @@ def by_importance(
     proposal: Proposal,
     generator: torch.Generator,
     wanted_stderr: float = WANTED_STDERR,
+    witnesses: Tensor | None = None,
 ) -> LogZ:
+    """`witnesses` are samples of the density that the proposal was not fitted to.
+
+    Those that outweigh every draw show how much mass the draws never reached.
+    """
+
     def weigh(rows: Tensor) -> Tensor:
         return importance_log_weights(energy, proposal, proposal.sample(len(rows), generator))
 
@@ -84,6 +90,12 @@ def by_importance(
         failure = f"the importance weights are heavy-tailed (Pareto k = {k:.2f})"
     # Past k = ½ the weights' variance is infinite and the estimated error runs low.
     stderr *= 1 + 5 * min(max(k - 0.5, 0.0), 0.5)
-    stderr = math.hypot(stderr, UNSEEN_MASS)
+    unreached = 0.0
+    if witnesses is not None:
+        of_witnesses = importance_log_weights(energy, proposal, witnesses.float())
+        unreached = float((of_witnesses > log_weights.max()).double().mean())
+    if not failure and unreached > MOST_UNREACHED:
+        failure = f"{unreached:.0%} of the samples outweigh every importance draw"
+    stderr = math.hypot(stderr, UNSEEN_MASS, unreached)
     diagnostics = {"draws": len(log_weights), "effective_size": size, "pareto_k": k}
     return LogZ(value, stderr, "importance", failure, diagnostics)
