@@ -14,9 +14,10 @@ if __name__ == "__main__":
     axis = np.arange(-12, 12, SPACING)
     grid = np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)
     for seed in range(3):
-        module = plan.build(toy("separated", seed=seed), plan.Plan(seed=seed))
+        # By score matching alone: a mixture would know the weights.
+        module = plan.build(toy("separated", seed=seed), plan.Plan(seed=seed, anchor=False))
         fit.run(module)
-        model = fit.finish(module)  # never blended with a mixture, which would know the weights
+        model = fit.finish(module)
         mass = np.exp(model.log_prob(grid)) * SPACING**2
         density, samples = (
             mass[grid.sum(1) < 0].sum(),

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from ebm.data.splits import Rows, Splits, filled_values, log_rest
 from ebm.distributions.binned import BinnedModel
 from ebm.distributions.binned_training import fit_without_energy
 from ebm.inference.completion import Joint
+from ebm.parallel import side_by_side
 from ebm.transforms.transform import Transform
 
 MOST_ROWS = 50_000
@@ -46,29 +48,30 @@ def _fit_on_axes(splits: Splits, transform: Transform, seed: int) -> dict[str, B
     train = splits.train.take(slice(MOST_ROWS))
     standardized, whitened = (Transform.fit(train.x, kind) for kind in ("standardize", "whiten"))
 
-    def fit(model: GMM | KDE | Histogram, behind: Transform) -> Baseline:
-        return Baseline(
-            model.fit(behind.forward(train.x)[0], behind.forward(splits.val.x)[0]), behind
-        )
+    def fit(trial: tuple[str, GMM | KDE | Histogram, Transform]) -> tuple[float, str, Baseline]:
+        name, model, behind = trial
+        fitted = model.fit(behind.forward(train.x)[0], behind.forward(splits.val.x)[0])
+        baseline = Baseline(fitted, behind)
+        return splits.val.mean(baseline.log_prob(splits.val.x)), name, baseline
 
-    def better(*baselines: Baseline) -> Baseline:
-        return max(baselines, key=lambda baseline: splits.val.mean(baseline.log_prob(splits.val.x)))
-
-    baselines = {
+    trials: list[tuple[str, GMM | KDE | Histogram, Transform]] = [
         # Full covariances do not mind a rotation; diagonal ones are meant for the columns as given.
-        "gmm": better(
-            fit(GMM(covariance="full", random_state=seed), whitened),
-            fit(GMM(covariance="diag", random_state=seed), standardized),
-        ),
-        "kde": better(fit(KDE(), whitened), fit(KDE(), standardized)),
-    }
+        ("gmm", GMM(covariance="full", random_state=seed), whitened),
+        ("gmm", GMM(covariance="diag", random_state=seed), standardized),
+        ("kde", KDE(), whitened),
+        ("kde", KDE(), standardized),
+    ]
     if transform.dim <= 2:
-        baselines["histogram"] = fit(Histogram(), standardized)
-    for name, model in (("gmm", GMM(random_state=seed)), ("kde", KDE())):
-        baselines[f"{name}_transformed"] = (
-            fit(model, transform) if transform.warp or transform.support else baselines[name]
-        )
-    return baselines
+        trials.append(("histogram", Histogram(), standardized))
+    if transform.warp or transform.support:
+        trials.insert(0, ("gmm_transformed", GMM(random_state=seed), transform))
+        trials.append(("kde_transformed", KDE(), transform))
+    best = {name: each for _, name, each in sorted(side_by_side(fit, trials), key=itemgetter(0))}
+    plain = {name: best[name] for name in ("gmm", "kde", "histogram") if name in best}
+    return plain | {
+        f"{name}_transformed": best.get(f"{name}_transformed", best[name])
+        for name in ("gmm", "kde")
+    }
 
 
 def _fit_on_bits(splits: Splits, seed: int) -> dict[str, Baseline]:

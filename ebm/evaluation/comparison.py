@@ -14,6 +14,7 @@ from ebm.evaluation import fidelity, metrics
 from ebm.evaluation.baselines import MOST_ROWS, Baselines
 from ebm.inference.latent import Latent
 from ebm.models.density import Density
+from ebm.parallel import side_by_side
 from ebm.samplers import HMC, MALA, Langevin, effective_sample_size, r_hat, run_chains
 from ebm.samplers.state import Kernel
 from ebm.tensors import generator_for
@@ -130,8 +131,9 @@ def _two_samples(
         return torch.cat([whitened(values), values[:, schema.discrete].nan_to_num(-1)], 1)
 
     train, held = placed(splits.train.values[:MOST_ROWS]), whitened(real)
+    mmds = side_by_side(lambda values: metrics.mmd(whitened(values), held), samples.values())
     return {
-        "mmd": {name: metrics.mmd(whitened(values), held) for name, values in samples.items()},
+        "mmd": dict(zip(samples, mmds, strict=True)),
         "classifier_accuracy": {
             name: metrics.classifier_accuracy(seen(values), seen(real), seed)
             for name, values in samples.items()

@@ -195,7 +195,8 @@ def _schedule(problem: Problem, net: nn.Module, plan: Plan, loss: Objective) -> 
     cost = problem.probe[0].numel() / 4 if isinstance(net, Conv) and loss.takes_axes else 1
     slow = plan.device == "cpu" and not has_bfloat16("cpu")
     usual = min(recipe.steps, recipe.most_slow_steps) if slow else recipe.steps
-    steps = plan.max_steps or math.ceil(min(usual / cost, plan.most_default_steps))
+    most = plan.most_default_steps / (2 if recipe.soap else 1)  # whose steps are twice as long
+    steps = plan.max_steps or math.ceil(min(usual / cost, most))
     interval = plan.val_check_interval or max(25, math.ceil(steps / recipe.validations))
     return Schedule(
         int(steps),

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from ebm.tensors import is_count
 
 # The ladder is read at one of these multiples of its lowest σ: more blur regularises a small table.
 READING_LEVELS = (0.5, 1.0, 1.6, 2.5, 4.0, 6.3, 10.0, 16.0, 25.0, 40.0)
+MANY_ROWS, MOST_NARROW_AXES = 8000, 40
 
 
 @dataclass(frozen=True)
@@ -44,22 +46,23 @@ class Recipe:
 
     @classmethod
     def for_table(cls, rows: int, dim: int, blends: bool = False) -> "Recipe":
+        # A lone member learns soonest, but leaves stray wells, which only a blend closes. On fewer
+        # rows, SOAP and the contrastive term just overfit sooner.
+        if blends and rows >= MANY_ROWS and dim <= MOST_NARROW_AXES:
+            aids: dict[str, Any] = {"validations": 8, "soap": True, "ranking": 2.0}
+            if dim <= 2:
+                return cls(_mlp(64, 6, 1), 576, 1600, 0.0, lr=0.01, **aids)
+            return cls(_mlp(96, 6, 1), 704, 3000, 0.01, lr=0.013, **aids)
         # Every batch fills a layer with over 2¹⁵ values: up to there, torch uses one thread.
         if dim <= 2:
             return cls(_mlp(64, 6, 1), 768, min(4000, 300 + 2 * rows), 0.0)
-        if dim > 40:  # a network narrower than its input cannot correct every direction
+        if dim > MOST_NARROW_AXES:  # a network narrower than its input cannot correct all of it
             width, most_steps = (128, 7000) if dim <= 128 else (256, 4000)
             mlp, steps = _mlp(width, 4, 2), min(most_steps, 300 + 4 * rows)
             # Each validation there has to anneal, which takes as long as hundreds of steps.
             return cls(mlp, 136, steps, 0.03, validations=16 if dim <= 64 else 4)
-        if rows < 8000:
+        if rows < MANY_ROWS:
             return cls(_mlp(64, 6, 4), 136, min(8000, 300 + 4 * rows), 0.03)
-        # A lone member learns soonest, but leaves stray wells, which only a blend closes. On fewer
-        # rows, SOAP and the contrastive term just overfit sooner.
-        if blends:
-            return cls(
-                _mlp(96, 6, 1), 704, 3000, 0.01, validations=8, lr=0.013, soap=True, ranking=2.0
-            )
         return cls(_mlp(64, 8, 2), 272, 11000, 0.03)
 
     @classmethod
