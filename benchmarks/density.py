@@ -9,7 +9,6 @@ import argparse
 import copy
 import math
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,6 @@ from ebm.baselines import GMM, KDE
 from ebm.evaluation.baselines import Baseline
 from ebm.evaluation.metrics import classifier_accuracy
 from ebm.losses import FixedNoise, NoiseLadder
-from ebm.nets import MLP
 from ebm.transforms.transform import Transform
 
 VARIANTS = {
@@ -29,10 +27,10 @@ VARIANTS = {
     "exact": {"loss": "exact"},
     "ssm": {"loss": "ssm"},
     "no_blend": {"anchor": False},
+    "no_contrast": {"contrastive": 0.0},
     "plain": {"loss": "ssm", "noise": "none", "transform_kind": "standardize"},
     "no_relief": {"transform_kind": "warp"},
     "no_warp": {"transform_kind": "whiten"},
-    "one_member": {"model": partial(MLP, width=64, depth=8)},
     "no_level_term": {"noise": NoiseLadder(level_weight=0.0)},
     "no_knee": {"noise": NoiseLadder(knee=0.0, level_weight=0.5)},
     "no_ladder": {"noise": FixedNoise(0.1)},
