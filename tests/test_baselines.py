@@ -10,6 +10,8 @@ from sklearn.neighbors import KernelDensity
 from ebm.baselines import GMM, KDE, Histogram
 from ebm.baselines.kernels import LOG_KERNELS
 from ebm.data.toys import TOYS
+from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed
 from ebm.errors import EBMError
 from ebm.tensors import generator_for
 
@@ -141,3 +143,22 @@ def test_toy_densities_are_normalised_and_match_their_samples(name):
 def test_baselines_refuse_nan(model):
     with pytest.raises(EBMError, match="NaN"):
         model.fit([[0.0], [1.0], [math.nan]])
+
+
+@pytest.mark.parametrize("d", [3, 20])
+@pytest.mark.parametrize("diagonal", [False, True])
+def test_every_path_of_a_mixture_has_the_right_density_and_moments(d, diagonal):
+    roots = torch.randn(3, d, d).double() * (torch.eye(d) if diagonal else d**-0.5)
+    covariances = roots @ roots.mT + 0.1 * torch.eye(d)
+    mixture = Mixture(
+        torch.tensor([0.5, 0.3, 0.2]).double(), torch.randn(3, d).double(), covariances
+    )
+    x = mixture.sample(40_000, generator_for(0))
+    parts = torch.distributions.MultivariateNormal(mixture.means, covariances).log_prob(
+        x[:99, None]
+    )
+    torch.testing.assert_close(mixture.log_joint(x[:99]), parts + mixture.weights.log())
+    torch.testing.assert_close((x.mean(0), x.T.cov()), mixture.moments(), atol=0.1, rtol=0.05)
+    proposal = HeavyTailed(mixture)
+    draws, bounds = proposal.sample_with_bounds(1000, generator_for(0))
+    assert (proposal(draws) <= bounds + 1e-3).all()

@@ -5,6 +5,7 @@ import torch
 from helpers import Quadratic
 from torch.distributions import StudentT
 
+from ebm.distributions.fitting import fit_transformed_mixture
 from ebm.distributions.mixture import Mixture
 from ebm.distributions.proposal import HeavyTailed
 from ebm.normalizer import annealing, estimate_log_z, guided_log_z
@@ -111,3 +112,12 @@ def test_samples_that_outweigh_every_draw_widen_the_interval():
         return by_importance(energy, blind, generator, witnesses=witnesses).interval
 
     assert interval(None)[1] < 0 < interval(truth.sample(2000, generator_for(1)))[1]
+
+
+def test_rows_that_differ_only_in_scale_get_a_close_proposal():
+    scales = (1.5 * torch.randn(3500, 1).double()).exp()
+    x = scales * torch.randn(3500, 40).double()
+    transform, mixture = fit_transformed_mixture(x[:3000], x[3000:], ["standardize"], 0)
+    y, log_det = transform.forward(x[3000:])
+    knowing_the_scale = torch.distributions.Normal(0, scales).log_prob(x).sum(1)[3000:]
+    assert (knowing_the_scale - mixture.log_prob(y) - log_det).median() < 4

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ebm.distributions.bernoulli import BernoulliMixture, BitMixture
-from ebm.distributions.em import Statistics, em_step
+from ebm.distributions.em import Statistics, em_step, run_em
 from ebm.distributions.gmm import GMM
 from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed
 from ebm.parallel import side_by_side
 from ebm.tensors import generator_for
 from ebm.transforms.bins import Bins
@@ -18,6 +19,8 @@ from ebm.transforms.transform import Transform
 MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 20_000, 2**24, 2000
 # In nats: a mixture can follow heaps without their ranks, but a network cannot.
 RANKLESS_HANDICAP = 0.5
+JUDGED_HEAVY_SHARE = 0.01
+FEWEST_SHELL_AXES, ROWS_A_SHELL, SHELL_RIDGE = 40, 300, 1e-8
 MOST_COMPONENTS, MOST_COVARIANCE_VALUES = 48, 2**23
 
 
@@ -48,18 +51,42 @@ def fit_transformed_mixture(
     def fit(trial: tuple[Transform, str, int]) -> tuple[float, Transform, Mixture]:
         transform, covariance, n = trial
         y, (held_y, log_det) = transform.forward(x[:n])[0], transform.forward(held)
-        gmm = GMM(None, covariance, restarts=1, max_components=most, tol=4e-3, random_state=seed)
-        gmm.fit(y, held_y, weights[:n])
-        statistics = Statistics(y, weights[:n], covariance == "diag")
-        mixture = pooled(gmm.mixture_, statistics, gmm.ridge_ * gmm.scale_**2)
-        score = float((mixture.log_prob(held_y) + log_det) @ held_weights)
+        statistics = Statistics(y, weights[:n], covariance != "full")
+        if covariance == "shells":
+            mixture = pooled(_shells(statistics), statistics, SHELL_RIDGE)
+        else:
+            gmm = GMM(
+                None, covariance, restarts=1, max_components=most, tol=4e-3, random_state=seed
+            )
+            gmm.fit(y, held_y, weights[:n])
+            mixture = pooled(gmm.mixture_, statistics, gmm.ridge_ * gmm.scale_**2)
+        # With the tails that it is used with, so that one far row cannot decide.
+        score = float((log_det - HeavyTailed(mixture, JUDGED_HEAVY_SHARE)(held_y)) @ held_weights)
         if ranks and not transform.ranks:
             score -= RANKLESS_HANDICAP * float(held_weights.sum())
         return score, transform, mixture
 
-    shapes = ("full", full_rows), ("diag", MOST_ROWS)
+    shapes = [("full", full_rows), ("diag", MOST_ROWS)]
+    if x.shape[1] >= FEWEST_SHELL_AXES and len(x) >= 2 * ROWS_A_SHELL:
+        shapes.append(("shells", MOST_ROWS))
     fits = side_by_side(fit, [(each, *shape) for shape in shapes for each in transforms])
     return max(fits, key=lambda fit: fit[0])[1:]
+
+
+def _shells(statistics: Statistics) -> Mixture:
+    """Diagonal components that start as shells about the median.
+
+    In many dimensions, rows that differ in scale alone have no clusters for k-means to find.
+    """
+    y = statistics.x
+    order = (y - y.median(0).values).norm(dim=1).argsort()
+    shells = [y[rows] for rows in order.chunk(min(MOST_COMPONENTS, len(y) // ROWS_A_SHELL))]
+    start = Mixture(
+        y.new_ones(len(shells)) / len(shells),
+        torch.stack([shell.mean(0) for shell in shells]),
+        torch.stack([shell.var(0) + SHELL_RIDGE for shell in shells]).diag_embed(),
+    )
+    return run_em(statistics, start, SHELL_RIDGE, 30, 4e-3)[0]
 
 
 def crowded(shares: Tensor) -> Tensor:

@@ -58,7 +58,8 @@ class Mixture:
 
     @property
     def chunk_rows(self) -> int:
-        return max(64, CHUNK_VALUES // max(1, self.means.numel()))
+        values = self.means.numel() if self._variances is None else 8 * sum(self.means.shape)
+        return max(64, CHUNK_VALUES // max(1, values))
 
     @cached_property
     def _whitening(self) -> dict[torch.dtype, tuple[Tensor, Tensor, Tensor]]:
@@ -82,7 +83,19 @@ class Mixture:
         """A gradient with respect to x, from one with respect to `standardised`."""
         return gradient.flatten(1) @ self._whitening[gradient.dtype][1][0]
 
+    @cached_property
+    def _variances(self) -> Tensor | None:
+        """(K, d), if the covariances are diagonal, and wide enough for that to save time."""
+        variances = self.covariances.diagonal(dim1=1, dim2=2)
+        wide = self.dim > MOST_GATHERED_AXES and self.means.is_cpu
+        return variances if wide and self.covariances.count_nonzero() == variances.numel() else None
+
     def squared_distances(self, x: Tensor) -> Tensor:
+        if self._variances is not None:  # expanded, which needs float64
+            centre, precisions = self.weights @ self.means, self._variances.T.reciprocal()
+            rows, means = x.double() - centre, (self.means - centre).T
+            linear_part = (means.square() * precisions).sum(0) - 2 * rows @ (means * precisions)
+            return torch.addmm(linear_part, rows.square(), precisions).clamp(min=0).to(x)
         offsets = self.standardised(x)
         return (offsets.square() if offsets.requires_grad else offsets.mul_(offsets)).sum(1)
 
@@ -99,7 +112,10 @@ class Mixture:
 
     def placed(self, components: Tensor, offsets: Tensor) -> Tensor:
         """μₖ + Lₖz, for each row's component k and standardised offset z, in the latter's type."""
-        means, factors = self.means.to(offsets), self.factors.to(offsets)
+        means = self.means.to(offsets)
+        if self._variances is not None:
+            return means[components] + self._variances.sqrt().to(offsets)[components] * offsets
+        factors = self.factors.to(offsets)
         if self.dim <= MOST_GATHERED_AXES or not offsets.is_cpu:
             rows = max(1, CHUNK_VALUES // self.dim**2) if offsets.is_cpu else len(offsets)
             pairs = zip(components.split(rows), offsets.split(rows), strict=True)

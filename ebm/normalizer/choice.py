@@ -24,7 +24,7 @@ from ebm.tensors import generator_for
 from ebm.transforms.transform import Transform
 
 EXPLORERS, ANNEALING_CHAINS = 4096, 512
-MOST_WHITENED_AXES = 100
+MOST_WHITENED_AXES, MOST_ANNEALED_VALUES = 100, 2**15
 
 
 @torch.no_grad()
@@ -80,7 +80,8 @@ def estimate_log_z(energy: EnergyFunction, samples: Any, seed: int | None = 0) -
     kinds = ("whiten" if rows.shape[1] <= MOST_WHITENED_AXES else "standardize", "warp")
     transform, mixture = fit_transformed_mixture(rows, held, kinds, seed)
     y = transform.forward(held)[0]
-    return guided_log_z(transformed(energy, transform), mixture, lambda: y, seed, witnesses=y)
+    chains = min(2048, max(256, MOST_ANNEALED_VALUES // y.shape[1]))
+    return guided_log_z(transformed(energy, transform), mixture, lambda: y, seed, chains, y)
 
 
 def transformed(energy: EnergyFunction, transform: Transform) -> Composed:
