@@ -1,6 +1,5 @@
 """The scikit-learn face. It trains by the same code and defaults as the command line."""
 
-import math
 import numbers
 from dataclasses import replace
 from typing import Any, Self
@@ -32,8 +31,6 @@ from ebm.transforms.labels import check_distinct
 from ebm.transforms.schema import Schema
 
 CALIBRATION_SHARE, MOST_CALIBRATION_ROWS = 0.15, 1999
-# Ranking rows needs a rougher density than likelihood does.
-MOST_DETECTOR_STEPS = 3000
 
 
 def seed_of(random_state: Any) -> int:
@@ -127,7 +124,7 @@ class EnergyEstimator(BaseEstimator):
         fit.run(module, accelerator=self.accelerator, enable_progress_bar=self.verbose)
         return fit.finish(module)
 
-    def _fit(self, X: Any, sample_weight: Any, calibration_share: float, most_steps: float) -> None:
+    def _fit(self, X: Any, sample_weight: Any, calibration_share: float = 0.0) -> None:
         X = self._checked(X, reset=True)
         if isinstance(X, pd.DataFrame):
             read = interpret(X.reset_index(drop=True), Format(), {})
@@ -153,7 +150,7 @@ class EnergyEstimator(BaseEstimator):
         )
         if splits.left_out and not isinstance(X, pd.DataFrame):
             raise EBMError(f"These columns hold too few values: {', '.join(splits.left_out)}.")
-        self.density_ = self._trained(splits, anchor=self.anchor, most_default_steps=most_steps)
+        self.density_ = self._trained(splits, anchor=self.anchor, rough=bool(calibration_share))
         self.left_out_ = read.left_out | splits.left_out
         self.notes_ = [*read.notes, *splits.notes]
         self.density_.schema = replace(splits.schema, named=isinstance(X, pd.DataFrame))
@@ -180,7 +177,7 @@ class DensityEstimator(DensityMixin, EnergyEstimator):
     """
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        self._fit(X, sample_weight, calibration_share=0.0, most_steps=math.inf)
+        self._fit(X, sample_weight)
         self.density_.normalize(self.seed_)
         return self
 
@@ -246,7 +243,7 @@ class OutlierDetector(OutlierMixin, EnergyEstimator):
         rate = self.false_alarm_rate
         if not isinstance(rate, numbers.Real) or not 0 < rate < 1:
             raise EBMError(f"false_alarm_rate must be a number between 0 and 1, not {rate!r}.")
-        self._fit(X, None, CALIBRATION_SHARE, MOST_DETECTOR_STEPS)
+        self._fit(X, None, CALIBRATION_SHARE)
         self.offset_: float = -self.density_.outlier_rule.threshold(float(rate))
         return self
 
@@ -275,7 +272,7 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, EnergyEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """`X` may have gaps itself."""
-        self._fit(X, None, calibration_share=0.0, most_steps=math.inf)
+        self._fit(X, None)
         return self
 
     def transform(self, X: Any) -> Any:

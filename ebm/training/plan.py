@@ -30,7 +30,7 @@ from ebm.training.images import ImageProblem
 from ebm.training.problem import Conditioned, Problem
 from ebm.training.processes import ProcessGroup
 from ebm.training.ranked import RankedRun
-from ebm.training.recipe import Optimization
+from ebm.training.recipe import Optimization, Recipe
 from ebm.training.run import RunModule, Schedule
 from ebm.training.tables import BinaryProblem, RealProblem
 
@@ -61,7 +61,7 @@ class Plan:
     seed: int = 0
     max_steps: int | None = None
     val_check_interval: int | None = None
-    most_default_steps: float = math.inf
+    rough: bool = False  # a quicker recipe, for ranking rows
     device: str = "cpu"  # its type
     precision: Any = None
     compile: bool | None = None
@@ -75,6 +75,9 @@ class Plan:
                 raise EBMError(f"{name} must be a positive number of steps, not {count!r}.")
         if not (isinstance(self.contrastive, Real) and 0 <= self.contrastive < math.inf):
             raise EBMError(f"contrastive must be a weight of 0 or more, not {self.contrastive!r}.")
+
+    def recipe_for(self, problem: Problem) -> Recipe:
+        return problem.recipe.rough() if self.rough else problem.recipe
 
     @property
     def anchors(self) -> bool:
@@ -167,7 +170,7 @@ def _suitable_noise(noise: Noise | None, loss: Objective, model: Any, kind: str)
 
 
 def _network(problem: Problem, model: Any, plan: Plan, loss: Objective) -> tuple[nn.Module, str]:
-    recipe = problem.recipe
+    recipe = plan.recipe_for(problem)
     arguments = {**(recipe.mlp if model is MLP else {}), **plan.arguments}
     size, context = 0, None
     if isinstance(problem, Conditioned):
@@ -188,15 +191,14 @@ def _network(problem: Problem, model: Any, plan: Plan, loss: Objective) -> tuple
 
 
 def _schedule(problem: Problem, net: nn.Module, plan: Plan, loss: Objective) -> Schedule:
-    recipe, asked = problem.recipe, plan.optimization
+    recipe, asked = plan.recipe_for(problem), plan.optimization
     members = net.members if isinstance(net, MLP | Encoded) else 1
     batch_size = asked.batch_size or recipe.member_batch * members
     # A convolution's curvature costs a sweep for every direction, and so for every pixel.
     cost = problem.probe[0].numel() / 4 if isinstance(net, Conv) and loss.takes_axes else 1
     slow = plan.device == "cpu" and not has_bfloat16("cpu")
     usual = min(recipe.steps, recipe.most_slow_steps) if slow else recipe.steps
-    most = plan.most_default_steps / (2 if recipe.soap else 1)  # whose steps are twice as long
-    steps = plan.max_steps or math.ceil(min(usual / cost, most))
+    steps = plan.max_steps or math.ceil(usual / cost)
     interval = plan.val_check_interval or max(25, math.ceil(steps / recipe.validations))
     return Schedule(
         int(steps),

@@ -1,7 +1,7 @@
 """The defaults, as functions of the data's shape. docs/recipe.md shows what each part earns."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -44,6 +44,11 @@ class Recipe:
     soap: bool = False  # in place of AdamW, for matrices
     ranking: float = 0.0  # the weight of the contrastive term
 
+    def rough(self) -> "Recipe":
+        """Enough to rank rows, which takes less than a likelihood does."""
+        mlp = self.mlp | {"members": min(4, self.mlp["members"])}
+        return replace(self, mlp=mlp, steps=min(self.steps, 1500 if self.soap else 3000))
+
     @classmethod
     def for_table(cls, rows: int, dim: int, blends: bool = False) -> "Recipe":
         # A lone member learns soonest, but leaves stray wells, which only a blend closes. On fewer
@@ -62,7 +67,8 @@ class Recipe:
             # Each validation there has to anneal, which takes as long as hundreds of steps.
             return cls(mlp, 136, steps, 0.03, validations=16 if dim <= 64 else 4)
         if rows < MANY_ROWS:
-            return cls(_mlp(64, 6, 4), 136, min(8000, 300 + 4 * rows), 0.03)
+            members = 4 if rows < 2000 else 6
+            return cls(_mlp(64, 6, members), 136, min(8000, 300 + 4 * rows), 0.03)
         return cls(_mlp(64, 8, 2), 272, 11000, 0.03)
 
     @classmethod
