@@ -250,3 +250,12 @@ def test_images_follow_their_label_and_guidance_is_a_sum_of_energies(tmp_path):
     assert "dark, light" in failure("sample", f"checkpoint={saved}", "given.label=grey")
     with pytest.raises(ebm.EBMError, match="two or more subfolders"):
         folder(str(tmp_path / "in" / "dark"), conditional=True)
+
+
+def test_the_mixture_baseline_does_not_collapse_onto_categories():
+    flags = (torch.rand(900, 5) < 0.4).double()
+    x = torch.cat([flags, torch.randn(900, 3).double()], 1)
+    y = x.sum(1, keepdim=True) + torch.randn(900, 1)
+    gmm = ConditionalGMM(x[:260], y[:260], x[260:300], y[260:300], 0)
+    truth = -0.5 * math.log(2 * math.pi * math.e)
+    assert gmm.given(x[300:]).log_prob(y[300:]).mean() > truth - 0.15

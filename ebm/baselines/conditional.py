@@ -8,23 +8,37 @@ import torch
 from torch import Tensor
 
 from ebm.distributions.gmm import GMM
+from ebm.distributions.mixture import Mixture
 from ebm.nets.mixtures import RowMixtures
+from ebm.parallel import side_by_side
 
 MOST_COMPONENTS, MOST_AXES = 32, 40
+SIZES, RIDGES, ROWS_A_COMPONENT = (1, 2, 4, 8, 16), (1e-3, 0.03), 20
 MOST_TUNING_ROWS, MOST_KERNELS = 500, 10_000
 BANDWIDTHS = tuple(2.0 ** (power / 2) for power in range(-14, 5))
 
 
 class ConditionalGMM:
-    """Tuned on the joint likelihood of validation rows. A wide x is cut to its principal axes."""
+    """Tuned on p(y | x) of validation rows. A wide x is cut to its principal axes."""
 
     def __init__(self, x: Tensor, y: Tensor, held_x: Tensor, held_y: Tensor, seed: int) -> None:
         self.axes = torch.eye(x.shape[1], dtype=x.dtype)
         if x.shape[1] > MOST_AXES:
             self.axes = torch.linalg.eigh(x.T.cov())[1][:, -MOST_AXES:]
         train, held = (torch.cat([a @ self.axes, b], 1) for a, b in ((x, y), (held_x, held_y)))
-        gmm = GMM(None, "full", None, 1, MOST_COMPONENTS, tol=2e-3, random_state=seed)
-        joint, size = gmm.fit(train, held).mixture_, self.axes.shape[1]
+        size = self.axes.shape[1]
+
+        def fit(setting: tuple[int | None, float | None]) -> tuple[float, Mixture]:
+            components, ridge = setting
+            gmm = GMM(components, "full", ridge, 1, MOST_COMPONENTS, tol=2e-3, random_state=seed)
+            joint = gmm.fit(train, held).mixture_
+            of_x = joint.split(torch.arange(joint.dim) < size)[0].log_prob(held[:, :size])
+            return float((joint.log_prob(held) - of_x).mean()), joint
+
+        # The joint likelihood alone would reward collapsing onto the categories in x.
+        sizes = [each for each in SIZES if each == 1 or ROWS_A_COMPONENT * each <= len(x)]
+        settings = [(None, None), *itertools.product(sizes, RIDGES)]
+        joint = max(side_by_side(fit, settings), key=lambda found: found[0])[1]
         self.marginal, self.slopes, covariances = joint.split(torch.arange(joint.dim) < size)
         self.means, self.components = joint.means[:, size:], len(joint.weights)
         factors = torch.linalg.cholesky(covariances)
