@@ -84,6 +84,7 @@ def test_conditions_reach_numbers_and_categories_alike(model):
     each = model.sample(given=wanted, seed=0)
     assert each.city.equals(wanted.city) and each.price.is_unique
     np.testing.assert_allclose(each.groupby("city").price.median(), PRICES[[1, 9]], atol=1.5)
+    assert (model.sample(given=wanted.assign(price=-1.0), seed=0).price == -1).all()
     with pytest.raises(ebm.EBMError, match="'c77' is not a value of 'city'"):
         model.sample(given=wanted.replace("c9", "c77"))
 
@@ -143,7 +144,7 @@ def test_times_keep_their_hours_weekdays_and_order_and_totals_their_fees():
     filled = model.impute(rows[:20].assign(start=pd.NaT, fare=np.nan))[0]
     assert (filled.start - rows.start[:20]).abs().max() < pd.Timedelta(hours=2)
     assert (filled.total - filled.fare).between(0.5, 3.3).all()
-    assert model.sample(50, seed=0, given={"total": 30}).fare.between(25, 30).all()
+    assert set(model.sample(50, seed=0, given={"total": 30}).fare) == {26.7, 29.5}
 
 
 def test_a_table_of_categories_alone_is_normalised():

@@ -23,6 +23,7 @@ ROUNDS: Rounds = ((64, 8.0), (256, 0.0))
 DISCRETE_ROUNDS: Rounds = ((128, 8.0), (1024, 4.0), (8192, 0.0))
 CHUNK_VALUES, CELL_POINTS = 2**22, 8
 NEARNESS = 0.2  # how close a draw must come to an observed total, in its standard deviations
+OFF_GRID_PENALTY = 8.0  # nats
 
 
 class Preprocessing(NamedTuple):
@@ -144,9 +145,36 @@ class Joint:
             moments = (weights * centred * centred[..., j, None]).sum(1, keepdim=True)
             variance, error = moments[..., j], (draws[..., j] - values[:, None, j]).nan_to_num()
             uncertain = variance > column.tolerance**2
+            shift = (moments / variance[..., None] * error[..., None]).nan_to_num()
             if column.is_split:  # its parts are discrete, and a long shift would smear them
                 nearness = (error.square() / (NEARNESS**2 * variance)).log1p()
-                log_weights = log_weights - 2 * torch.where(uncertain, nearness, 0.0)
-            shift = (moments / variance[..., None] * error[..., None]).nan_to_num()
+                spreads = (weights * centred.square()).sum(1)
+                shift, off_grid = self._one_part_shifted(j, draws, shift, spreads)
+                penalty = 2 * nearness + OFF_GRID_PENALTY * off_grid
+                log_weights = log_weights - torch.where(uncertain, penalty, 0.0)
             draws = torch.where(uncertain[..., None] & numeric, draws - shift, draws)
         return draws, log_weights
+
+    def _one_part_shifted(
+        self, total: int, draws: Tensor, shift: Tensor, spreads: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A shift in which the least certain term takes all of a total's error, and no discrete
+        variable else moves; and whether that leaves the term between its valid values."""
+        variables = self.schema.variables
+        formula = variables[total].formula
+        slopes = draws.new_tensor([formula.get(column.name, 0.0) for column in variables])
+        still = (slopes != 0).index_fill(
+            0, torch.tensor(self.schema.discrete, dtype=torch.long), True
+        )
+        takers = (spreads * slopes**2).argmax(1)
+        error, shift = shift[..., total], shift.masked_fill(still, 0)
+        off_grid = torch.zeros_like(error, dtype=torch.bool)
+        for j in takers.unique().tolist():
+            if slopes[j]:
+                rows = takers == j
+                shift[rows, :, j] = error[rows] / slopes[j]
+                moved = draws[rows, :, j] - shift[rows, :, j]
+                off_grid[rows] = (variables[j].snap(moved) - moved).abs() > variables[
+                    j
+                ].step / 100 + 1e-9
+        return shift, off_grid

@@ -48,6 +48,9 @@ class Density:
     outliers: OutlierRule | None = None
     discrete: BinnedModel | None = None
 
+    def __repr__(self) -> str:
+        return f"<ebm.Density of {len(self.columns)} columns, from {self.training_rows} rows>"
+
     @property
     def kind(self) -> str:
         return self.latent.kind
@@ -188,21 +191,24 @@ class Density:
         if not isinstance(given, Mapping) and not hasattr(as_frame(given), "columns"):
             raise EBMError("given must map columns to values, as in given.COLUMN=VALUE.")
         values = self.schema.expanded(given_values(self.schema, given))
-        unseen = self.schema.unseen(values)
+        unseen, typed = self.schema.unseen(values), isinstance(given, Mapping)
         for j, column in enumerate(self.schema.columns):
-            cells = values[:, j]
+            cells, wrong = values[:, j], unseen[:, j]
             if column.formula and not column.is_split and cells.isfinite().any():
-                if unseen[:, j].any() or self.schema.with_derived(values)[:, j].isnan().any():
+                if wrong.any() or (typed and self.schema.with_derived(values)[:, j].isnan().any()):
                     raise EBMError(f"{column.name!r} is {column.describe()}; give those instead.")
-            elif (wrong := unseen[:, j] | ~(column.allows(cells) | cells.isnan())).any():
+            elif typed:  # a frame holds observations, which may well pass a bound of the data's
+                wrong = wrong | ~(column.allows(cells) | cells.isnan())
+            if wrong.any():
                 row = int(wrong.nonzero()[0])
-                shown = given if isinstance(given, Mapping) else as_frame(given).iloc[row]
-                value = list(dict(shown).values())[
-                    find_columns([column.name], list(shown.keys()))[0]
-                ]
+                shown = given if typed else as_frame(given).iloc[row]
+                value = [*dict(shown).values()][find_columns([column.name], [*shown.keys()])[0]]
                 known = ", ".join(map(str, column.categories[:MOST_LISTED_VALUES]))
+                known += ", …" if len(column.categories) > MOST_LISTED_VALUES else ""
+                where = "" if typed else f" Empty that cell of row {shown.name} to have it drawn."
                 raise EBMError(
-                    f"{value!r} is not a value of {column.name!r} ({known or column.describe()})."
+                    f"{np.asarray(value).item()!r} is not a value of {column.name!r} "
+                    f"({known or column.describe()}).{where}"
                 )
         return values
 
