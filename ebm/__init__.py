@@ -32,6 +32,8 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(f"ebm.{_NAMES[name]}"), name)
     if name in _MODULES:
         return importlib.import_module(f"ebm.{name}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("ebm")
     raise AttributeError(f"module 'ebm' has no attribute {name!r}")
 
 

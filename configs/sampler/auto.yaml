@@ -1,1 +1,1 @@
-_target_: null # rejection or else ladder for a table, gibbs for a binary one, flow for images
+_target_: null # independent draws or else ladder for a table, gibbs for a binary one, flow for images

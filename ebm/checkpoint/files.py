@@ -23,7 +23,9 @@ BEST, LAST = "best.ckpt", "last.ckpt"
 def save(path: str | Path, density: Model, **more: Any) -> None:
     """Write a model to `path`, replacing any file there only once all of it is on disk."""
     if not isinstance(density, Model):
-        raise EBMError("Only a model can be saved; an estimator keeps its own in `density_`.")
+        raise EBMError(
+            "Call ebm.save(path, model). Only a model can be saved; an estimator's is `density_`."
+        )
     head = {"format": FORMAT, "version": VERSION, "kind": density.kind}
     # In memory first: torch's writer hides a full disk behind an error of its own.
     torch.save(head | plain({"model": density, **more}), contents := io.BytesIO())
@@ -58,7 +60,10 @@ def read(path: str | Path) -> dict[str, Any]:
     ) as error:
         raise EBMError(f"{path} is damaged, or is not an ebm checkpoint.") from error
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
-        raise EBMError(f"{path} is not an ebm checkpoint.")
+        raise EBMError(
+            f"{path} is not an ebm checkpoint. From your own Trainer, "
+            "write one by ebm.save(path, module.to_model(rows))."
+        )
     if contents["version"] > VERSION:
         raise EBMError(
             f"{path} has format {contents['version']}, from a newer ebm. Upgrade to open it."

@@ -94,7 +94,10 @@ def _pair(argument: str) -> tuple[str, str]:
     if key.startswith("~"):
         raise EBMError(f"{key} cannot be deleted; {key[1:]}=null gives it its default.")
     if not equals:
-        raise EBMError(f"Expected key=value, not {argument!r}. Quote a value that holds spaces.")
+        raise EBMError(
+            f"Expected key=value, not {argument!r}. Quote a value that holds spaces. "
+            "A table goes in data=table data.path=FILE, and a trained run in checkpoint=RUN."
+        )
     return key, value
 
 

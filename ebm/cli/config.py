@@ -25,6 +25,13 @@ from ebm.cli import primary, unused
 from ebm.cli.arguments import CommandLine, column_name, parse
 from ebm.errors import EBMError
 
+MEANT = {
+    **{key: f"data.{key}" for key in ("path", "target", "exclude")},
+    **{key: f"optim.{key}" for key in ("lr", "batch_size", "weight_decay")},
+    **dict.fromkeys(("max_steps", "steps", "epochs", "max_epochs"), "trainer.max_steps"),
+    "output": "out",
+}
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -86,7 +93,7 @@ def composing(line: CommandLine) -> Iterator[Composed]:
         HydraConfig.instance().set_config(config)  # for ${hydra:...}
         yield Composed(hydra, name, config, typed, changed)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise EBMError(_explain(error)) from error
+        raise EBMError(_explain(error, line.command)) from error
     finally:
         HydraConfig.instance().cfg = None
         GlobalHydra.instance().clear()
@@ -155,16 +162,22 @@ def show(composed: Composed, line: CommandLine) -> None:
     print(text.removesuffix("...\n"), end="")
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, command: str) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         options = ", ".join(error.options)
-        return f"There is no config {error.missing_cfg_file!r}; choose from {options}."
+        is_data = str(error.missing_cfg_file).startswith("data/")
+        hint = " For a file, write data=table data.path=FILE." if is_data else ""
+        return f"There is no config {error.missing_cfg_file!r}; choose from {options}.{hint}"
     if isinstance(error, yaml.YAMLError):
         return f"Cannot read the settings: {' '.join(str(error).split())}"
     first, _, _ = (str(error) or str(error.__cause__)).strip().partition("\n")
     if unknown := re.match(r"Could not override '([^']*)'", first):
-        if re.fullmatch(r"data\.(\w*path|exclude|group)", unknown[1]):
+        if command != "train" and unknown[1] in ("data.path", "path", "file"):
+            hint = "A model goes in checkpoint=, and the rows to work on in input=."
+        elif re.fullmatch(r"data\.(\w*path|exclude|group|target)", unknown[1]):
             hint = "Did you forget data=table or data=images?"
+        elif unknown[1] in MEANT:
+            hint = f"Did you mean {MEANT[unknown[1]]}?"
         else:
             hint = "--help lists the settings."
         return f"There is no setting {unknown[1]!r} here. {hint}"

@@ -2,6 +2,7 @@
 
 import sys
 
+import ebm
 from ebm.cli import console
 from ebm.cli.help import help_text
 from ebm.errors import EBMError
@@ -32,6 +33,9 @@ def main(command: str | None = None, arguments: list[str] | None = None) -> None
     if command is None:
         if not arguments or arguments[0] in ("-h", "--help"):
             print(USAGE)
+            return
+        if arguments[0] == "--version":
+            print(f"ebm {ebm.__version__}")
             return
         command, *arguments = arguments
     try:

@@ -71,9 +71,8 @@ def samples(
     names = model.schema.names
     places = find_columns(list(map(str, given)), names)
     if absent := [name for j, name in enumerate(names) if j not in places]:
-        raise EBMError(
-            f"This model samples its targets given every other column; add given.{absent[0]}=VALUE."
-        )
+        wanted = " ".join(f"given.{name}=VALUE" for name in absent)
+        raise EBMError(f"This model samples its targets given every other column; add {wanted}.")
     cells = pd.DataFrame([list(given.values())], columns=[names[j] for j in places])
     drawn = model.sample(conform(cells, model.schema, Speller(cells, Format())), n, seed)[0]
     if isinstance(model, ConditionalCategory):

@@ -40,10 +40,13 @@ def run(settings: Settings) -> None:
         log.warning("log_density is left empty, since %s.", model.log_z.failure)
     wanted = model.log_z.converged and settings["log_density"]
 
+    flags: list[int] = []
+
     def work(chunk: Chunk) -> None:
         scores = model.outlier_score(chunk.rows)
         p_values = rule.p_values(torch.from_numpy(scores)).numpy()
         flagged, blamed = p_values <= rate, np.full(len(scores), "", dtype=object)
+        flags.append(int(flagged.sum()))
         if flagged.any():
             blamed[flagged] = _most_responsible(model.blame(chunk.rows[flagged]), model.columns)
         chunk.add(
@@ -57,3 +60,5 @@ def run(settings: Settings) -> None:
         )
 
     stream(settings, opened, "scores", work)
+    count = len(rule.calibration)
+    log.info("Flagged %d at a false-alarm rate of %g, set on %d rows.", sum(flags), rate, count)

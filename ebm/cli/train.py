@@ -76,6 +76,7 @@ def _run(settings: Settings, held: ExitStack) -> float:
     module.stride = math.gcd(module.stride, max(1, every))
     if stored:
         module.restore(stored["progress"])
+        log.info("Resuming after step %d of %d.", module.steps_done, module.schedule.steps)
     out = folder or processes.share(lambda: folders.claim(config["out"], held))
     config["anchor"] = chosen.anchors
     _settle(config, module, out)

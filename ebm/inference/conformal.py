@@ -48,6 +48,7 @@ Rule = TypeVar("Rule", bound=Conformal)
 def calibrated(rule: Rule | None) -> Rule:
     if rule is None:
         raise EBMError(
-            "Outlier scores need an OutlierDetector, or the best.ckpt of a finished run."
+            "Outlier scores need an OutlierDetector, the best.ckpt of a finished run, "
+            "or to_model(rows, held_out=...)."
         )
     return rule

@@ -26,7 +26,7 @@ EFFECTIVE_DRAWS_A_SAMPLE, MOST_SAMPLES_AT_ONCE = 10, 1000
 CHUNK_ROWS = 1024
 
 
-@dataclass
+@dataclass(repr=False)
 class _Conditional:
     net: nn.Module
     features: Features
@@ -64,7 +64,7 @@ class _Conditional:
         return self.log_prob_values(given, values).numpy()
 
 
-@dataclass
+@dataclass(repr=False)
 class ConditionalDensity(_Conditional):
     """p(y | x) = exp(−E(y | x)) / Z(x), for k numeric targets.
 
@@ -166,7 +166,7 @@ class ConditionalDensity(_Conditional):
         return self._each(context, (), work)
 
 
-@dataclass
+@dataclass(repr=False)
 class ConditionalCategory(_Conditional):
     """p(c | x) = exp(−E(c | x)) / Σ exp(−E), for one target with categories."""
 

@@ -29,7 +29,7 @@ LARGEST_SIGMA, MEAN_SLACK = 2, 0.25
 GUIDANCE = 1.5
 
 
-@dataclass
+@dataclass(repr=False)
 class ImageModel:
     """Methods take and give arrays (n, channels, height, width) of pixels from 0 to 1.
 

@@ -22,6 +22,8 @@ def rows_and_context(batch: Any, with_context: bool) -> tuple[Tensor, Tensor | N
 
 def as_floats(rows: Any) -> Tensor:
     """A vector is one column, and images of bytes run from 0 to 1."""
+    if isinstance(rows, DataLoader):
+        raise EBMError("Expected a tensor or an array of rows, not a DataLoader.")
     x = torch.as_tensor(rows).detach()
     x = x / 255 if x.dtype == torch.uint8 and x.ndim == 4 else x
     x = x if x.is_floating_point() else x.float()

@@ -62,7 +62,7 @@ class EnergyModule(lightning.LightningModule):
         self.save_hyperparameters(names | {"lr": float(lr), "weight_decay": float(weight_decay)})
         if loss == "auto":
             loss = "dsm" if isinstance(net, Conv) else "ssm"
-        self.net, self.averaged = net.train(), copy.deepcopy(net).eval().requires_grad_(False)
+        self.net, self.averaged = net.train(), copy.deepcopy(net).requires_grad_(False)
         self.loss: Objective = catalog.named("loss", loss)() if isinstance(loss, str) else loss
         self._asked_noise: Noise | None = None
         if noise != "auto":
@@ -73,11 +73,6 @@ class EnergyModule(lightning.LightningModule):
         self.averaged_step = 0
         # Each rank keeps its own Markov chains.
         self._ddp_params_and_buffers_to_ignore = [n for n, _ in self.loss.named_buffers("loss")]
-
-    def train(self, mode: bool = True) -> "EnergyModule":
-        super().train(mode)
-        self.averaged.eval()
-        return self
 
     def terms(self, rows: Tensor, context: Tensor | None = None) -> dict[str, Tensor]:
         """The parts of the objective, for rows in the network's own units."""

@@ -61,6 +61,7 @@ class RunModule(EnergyModule):
     ) -> None:
         super().__init__(net, loss, noise, schedule.lr, schedule.weight_decay, seed=schedule.seed)
         self.automatic_optimization = False
+        self.averaged.eval()
         self.problem, self.schedule, self._noise = problem, schedule, noise
         self.path, self.processes, self.stride = path, processes, 10
         self.steps_done = self.best_step = self.rollbacks = 0
@@ -72,6 +73,12 @@ class RunModule(EnergyModule):
         self.history: list[tuple[int, float]] = []
         self.last_terms: dict[str, Tensor] = {}
         self._optimizer_state: dict[str, Any] | None = None
+
+    def train(self, mode: bool = True) -> "RunModule":
+        """The average stays in evaluation mode, since it is validated between steps."""
+        super().train(mode)
+        self.averaged.eval()
+        return self
 
     @property
     def ladder(self) -> NoiseLadder | None:
