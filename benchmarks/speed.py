@@ -249,9 +249,9 @@ def flow():
     from ebm.transforms.transform import Transform
 
     train, test = magic_rows()
-    for steps in (800, 1000, 1200, 1400, 1600, 2400, 3200):
+    for steps in (200, 400, 800, 1600):
         fitted, ours = timed(
-            partial(ebm.DensityEstimator(max_steps=steps, random_state=0).fit, train)
+            partial(ebm.DensityEstimator(max_steps=steps, anchor=True, random_state=0).fit, train)
         )
         if fitted.score(test) >= MAGIC_NATS:
             break

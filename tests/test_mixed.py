@@ -143,7 +143,7 @@ def test_times_keep_their_hours_weekdays_and_order_and_totals_their_fees():
     assert set((drawn.total - drawn.fare).round(2)) == {0.5, 3.3}
     filled = model.impute(rows[:20].assign(start=pd.NaT, fare=np.nan))[0]
     assert (filled.start - rows.start[:20]).abs().max() < pd.Timedelta(hours=2)
-    assert (filled.total - filled.fare).between(0.5, 3.3).all()
+    assert (filled.total - filled.fare).round(2).between(0.5, 3.3).all()
     assert set(model.sample(50, seed=0, given={"total": 30}).fare) == {26.7, 29.5}
 
 
