@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -16,6 +17,7 @@ from ebm.nets.network_energy import NetworkEnergy, Wall
 from ebm.samplers.rejection import Rejection
 from ebm.samplers.strategies import Ladder, Target
 from ebm.tensors import generator_for
+from ebm.training.balancing import balanced
 
 
 def blend_of(ceiling, share=0.3):
@@ -104,3 +106,14 @@ def test_the_heavy_tails_of_a_blend_yield_no_astronomical_samples():
     model.normalize()
     for given in (None, {"5": 1.0}):
         assert model.sample(3000, seed=0, given=given).max() < 100 * x.max()
+
+
+def test_balancing_gives_separate_modes_the_mass_that_the_rows_have():
+    centres = torch.tensor([[-3.0, 0, 0], [3, 0, 0]]).double()
+    even = Mixture(torch.ones(2).double() / 2, centres, torch.eye(3).double().repeat(2, 1, 1) / 4)
+    y = replace(even, weights=torch.tensor([0.7, 0.3]).double()).sample(8000, generator_for(0))
+    network = NetworkEnergy(MLP(3, 8, 2).eval(), 0.1, True, Wall.around(y))
+    blend = Blend(network, HeavyTailed(even), 0.6, 3.0)
+    mixture = balanced(blend, y, torch.ones(8000), generator_for(0))
+    x = replace(blend, proposal=HeavyTailed(mixture)).accepted_draws(400_000, generator_for(1))
+    assert len(x) > 3000 and float((x[:, 0] < 0).float().mean()) == pytest.approx(0.7, abs=0.03)

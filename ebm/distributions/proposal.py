@@ -79,6 +79,15 @@ class HeavyTailed:
     def __call__(self, x: Tensor) -> Tensor:
         return self.both_energies(x)[0]
 
+    def responsibilities(self, x: Tensor) -> Tensor:
+        """q(k | x), in float32."""
+
+        def chunk(rows: Tensor) -> Tensor:
+            terms = torch.logaddexp(*self._terms(self.mixture.squared_distances(rows)))
+            return (terms - _log_sum(terms)[:, None]).clamp(min=UNDERFLOW).exp()
+
+        return in_chunks(chunk, x, self.mixture.chunk_rows)
+
     def sweep(self, x: Tensor, *_: object) -> Derivatives:
         offsets = self.mixture.standardised(x)
         squared = offsets.square().sum(1)

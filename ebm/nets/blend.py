@@ -35,7 +35,7 @@ class Blend:
         fading = (self.network.sigma / sigma) ** 2
         return Blend(self.network.at(sigma), self.proposal, self.share * fading, math.inf)
 
-    def _bounded(self, gap: Tensor) -> Tensor:
+    def bounded(self, gap: Tensor) -> Tensor:
         floor = self.ceiling - SPAN if math.isfinite(self.ceiling) else None
         return ((1 - self.share) * gap).clamp(floor, self.ceiling)
 
@@ -44,12 +44,12 @@ class Blend:
 
     def __call__(self, y: Tensor) -> Tensor:
         of_proposal = self.proposal(y)
-        return of_proposal - self._bounded(of_proposal - self._of_network(y))
+        return of_proposal - self.bounded(of_proposal - self._of_network(y))
 
     def sweep(self, y: Tensor, *_: object) -> Derivatives:
         mixture, network = self.proposal.sweep(y), self.network.sweep(y)
         gap = mixture.value - network.value
-        log_weights = self._bounded(gap)
+        log_weights = self.bounded(gap)
         free = (log_weights == (1 - self.share) * gap)[:, None]
         between = network.gradient.lerp(mixture.gradient, self.share)
         gradient = torch.where(free, between, mixture.gradient)
@@ -57,7 +57,7 @@ class Blend:
 
     def log_weights(self, y: Tensor) -> Tensor:
         """log(exp(−E) / q), with one evaluation of q."""
-        return self._bounded(self.proposal(y) - self._of_network(y))
+        return self.bounded(self.proposal(y) - self._of_network(y))
 
     def accepted_draws(self, n: int, generator: torch.Generator) -> Tensor:
         """Those of n draws of q that pass rejection, and so are exact samples.
@@ -67,11 +67,11 @@ class Blend:
         y, bounds = self.proposal.sample_with_bounds(n, generator)
         needed = self.ceiling + uniform_like(bounds, generator).log()
         of_network = self._of_network(y)
-        hopeful = self._bounded(bounds - of_network) > needed
+        hopeful = self.bounded(bounds - of_network) > needed
         y, of_network, needed = y[hopeful], of_network[hopeful], needed[hopeful]
-        return y[self._bounded(self.proposal(y) - of_network) > needed]
+        return y[self.bounded(self.proposal(y) - of_network) > needed]
 
     def log_gaussian_weights(self, y: Tensor) -> Tensor:
         """The same for draws of the mixture without its heavy tails."""
         tailed, gaussian = self.proposal.both_energies(y)
-        return self._bounded(tailed - self._of_network(y)) - tailed + gaussian
+        return self.bounded(tailed - self._of_network(y)) - tailed + gaussian

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,9 +13,10 @@ from ebm.data.splits import Rows, Splits
 from ebm.distributions.ensemble import MixtureEnsemble
 from ebm.distributions.proposal import HeavyTailed
 from ebm.inference.latent import BLENDED_HEAVY_SHARE, Latent
-from ebm.nets.blend import SPAN
+from ebm.nets.blend import SPAN, Blend
 from ebm.nets.network_energy import NetworkEnergy
 from ebm.tensors import generator_for
+from ebm.training.balancing import balanced
 
 log = logging.getLogger(__name__)
 
@@ -68,11 +69,12 @@ def blended(
     if val.shape[1] <= MOST_AXES_ALONE and not best.merit > wanted:
         return latent
     log.info("Validation rows give mixtures %.0f%% of the energy.", 100 * best.share)
-    all_weights = torch.cat([splits.val.weights, weights])
-    mixture = best.ensemble.refitted(torch.cat([val, train]), all_weights).mixture
-    return replace(
+    rows, weights = torch.cat([val, train]), torch.cat([splits.val.weights, weights])
+    mixture = best.ensemble.refitted(rows, weights).mixture
+    latent = replace(
         latent, network=best.network, mixture=mixture, share=best.share, ceiling=best.ceiling
     )
+    return replace(latent, mixture=balanced(cast(Blend, latent.energy), rows, weights, generator))
 
 
 class BlendValidator:
