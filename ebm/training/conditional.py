@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +25,7 @@ from ebm.training.problem import Validation, Validator
 from ebm.training.processes import ProcessGroup
 from ebm.training.recipe import Recipe
 from ebm.training.run import RunModule
+from ebm.training.validation import climb
 
 # With no knee, a row's loss is of one size however narrow its density. The contrastive term does
 # the level term's work.
@@ -117,24 +117,17 @@ class _TargetProblem:
         joined, dim = torch.cat([y.float(), self.preprocessing[0](val.given)], 1), y.shape[1]
 
         @torch.no_grad()
-        def likelihood(net: nn.Module, sigma: float) -> float:
+        def likelihood(net: nn.Module, sigma: float) -> Validation:
             def chunk(rows: Tensor) -> Tensor:
                 energies = RowEnergies(net, rows[:, dim:], dim, sigma)
                 return self._log_probs(energies, rows[:, :dim], seed)
 
             rows = joined.to(next(net.parameters()))
             found = in_chunks(chunk, rows, CHUNK_ROWS).cpu()
-            return mean if math.isfinite(mean := val.mean(found + log_det)) else -math.inf
+            mean = mean if math.isfinite(mean := val.mean(found + log_det)) else -math.inf
+            return Validation(mean, mean, sigma)
 
-        def validation(net: nn.Module, near: float) -> Validation:
-            at: Callable[[int], float] = functools.cache(lambda i: likelihood(net, sigmas[i]))
-            steps = range(len(sigmas))
-            index = min(steps, key=lambda i: abs(sigmas[i] - near))
-            while (best := max(steps[max(0, index - 1) : index + 2], key=at)) != index:
-                index = best
-            return Validation(at(index), at(index), sigmas[index])
-
-        return validation
+        return lambda net, near: climb(functools.partial(likelihood, net), sigmas, near)
 
     def calibrate(self, model: Any) -> None:
         """There are no outlier scores to set up."""

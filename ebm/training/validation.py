@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -61,14 +62,18 @@ class LikelihoodValidator:
         return Validation(merit if math.isfinite(merit) else -math.inf, likelihood, sigma)
 
     def __call__(self, net: nn.Module, near: float = 0.0) -> Validation:
-        """At the best of the candidate noise levels, climbing from the one closest to `near`."""
-        index = min(range(len(self.sigmas)), key=lambda i: abs(self.sigmas[i] - near))
-        best = self._at(net, self.sigmas[index])
-        for onward in (self.sigmas[index + 1 :], self.sigmas[:index][::-1]):
-            for sigma in onward:
-                if (validation := self._at(net, sigma)).merit <= best.merit:
-                    break
-                best = validation
-            if best.sigma != self.sigmas[index]:
+        return climb(partial(self._at, net), self.sigmas, near)
+
+
+def climb(at: Callable[[float], Validation], sigmas: list[float], near: float) -> Validation:
+    """The best of the candidate noise levels that is reached from the one closest to `near`."""
+    index = min(range(len(sigmas)), key=lambda i: abs(sigmas[i] - near))
+    best = at(sigmas[index])
+    for onward in (sigmas[index + 1 :], sigmas[:index][::-1]):
+        for sigma in onward:
+            if (validation := at(sigma)).merit <= best.merit:
                 break
-        return best
+            best = validation
+        if best.sigma != sigmas[index]:
+            break
+    return best
