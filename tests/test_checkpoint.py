@@ -69,7 +69,7 @@ def test_bad_files_are_named(shop_run, tmp_path):
     whole = (shop_run / "best.ckpt").read_bytes()
     (tmp_path / "cut").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "empty").touch()
-    weight = ebm.load(shop_run).latent.energy.net.first.detach().numpy().tobytes()[:16]
+    weight = ebm.load(shop_run).latent.network.net.first.detach().numpy().tobytes()[:16]
     (tmp_path / "flipped").write_bytes(whole.replace(weight, weight[::-1]))
     torch.save({"weights": torch.ones(1)}, tmp_path / "foreign")
     torch.save({"format": "ebm", "version": 1, "density": Path("any object")}, tmp_path / "code")

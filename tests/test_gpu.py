@@ -44,3 +44,13 @@ def test_a_step_never_waits_for_the_device(name):
     module.step = step
     fit.run(module, accelerator="gpu")
     assert module.steps_done == 20 and module.last_terms["score"].is_cuda
+
+
+def test_an_aided_run_is_replayed_and_learns():
+    x = torch.randn(10_000, 3).exp()
+    module = build(
+        splits_of(x), Plan(transform="whiten", max_steps=100, anchor=True, device="cuda")
+    )
+    fit.run(module, accelerator="gpu")
+    assert module.path.replay and module.last_terms["contrastive"].is_cuda
+    assert module.history[-1][1] > module.history[0][1] + 0.3

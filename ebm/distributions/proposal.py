@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Protocol, cast
+from functools import cached_property, partial
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -104,19 +104,29 @@ class HeavyTailed:
 
     def sample_with_bounds(self, n: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Draws, and an upper bound on each one's energy: that of its own component alone."""
-        normal = torch.randn(n, FREEDOM + self.dim, generator=generator, device=generator.device)
-        chi_squared = normal[:, :FREEDOM].square().mean(1, keepdim=True)
+        normal = partial(torch.randn, generator=generator, device=generator.device)
+        chi_squared = normal(n, FREEDOM).square().mean(1, keepdim=True)
         heavy = uniform_like(chi_squared, generator) < self.heavy_share
-        offsets = normal[:, FREEDOM:] * torch.where(heavy, chi_squared.rsqrt(), 1)
         components = self.mixture.components(n, generator)
+        offsets = normal(n, self.dim) * torch.where(heavy, chi_squared.rsqrt(), 1)
         bounds = -torch.logaddexp(*self._terms(offsets.square().sum(1), components))
         return self.mixture.placed(components, offsets), bounds
 
 
+@runtime_checkable
+class Reweighted(Protocol):
+    """An energy that is made from a proposal, and so knows its weights against that one sooner."""
+
+    @property
+    def proposal(self) -> Proposal: ...
+
+    def log_weights(self, y: Tensor) -> Tensor: ...
+
+
 def log_ratio(energy: EnergyFunction, proposal: Proposal, x: Tensor) -> Tensor:
-    """The log importance weights log(exp(−E) / q). An energy made from q may know them sooner."""
-    if getattr(energy, "proposal", None) is proposal:
-        return cast(Tensor, energy.log_weights(x))  # type: ignore[attr-defined]
+    """The log importance weights log(exp(−E) / q)."""
+    if isinstance(energy, Reweighted) and energy.proposal is proposal:
+        return energy.log_weights(x)
     return proposal(x) - value_of(energy, x)
 
 

@@ -71,7 +71,7 @@ def _shifts(
         pulls[j + 1 :].addcmul_(row, pull, value=-1)
         log_mass.addcmul_(pull, pull, value=0.5).sub_(root.log_())
     chosen = (noise.components(log_mass) + size * torch.arange(rows)[:, None]).flatten()
-    normal = noise.normal[..., :m].expand(rows, -1, -1).flatten(0, 1).T
+    normal = noise.normal.expand(rows, -1, -1).flatten(0, 1).T
     shifts = pulls.flatten(1).index_select(1, chosen) + normal
     for j in reversed(range(m)):
         row = precisions[j, j:].flatten(1).index_select(1, chosen)
@@ -103,12 +103,15 @@ def completions(
     for m in counts[counts > 0].unique().tolist():
         for rows in (counts == m).nonzero()[:, 0].split(_chunk_rows(mixture, m, noise)):
             start, empty = w[rows].nan_to_num(), w[rows].isnan().nonzero()[:, 1].view(-1, m)
+            empty = empty.flip(1)  # so that each draw depends on the noise of earlier columns only
             pulls, log_peaks = _pulls(mixture, start)
             precisions = mixture.natural_parameters[0][empty.T[:, None], empty.T]
             pulls = pulls[torch.arange(len(rows)), empty.T]
-            shifts, log_seen = _shifts(precisions, pulls, log_peaks, noise.take(rows))
+            own, places = noise.take(rows), empty[:, None].expand(-1, draws, -1)
+            own = own._replace(normal=own.normal.expand(len(rows), -1, -1).gather(2, places))
+            shifts, log_seen = _shifts(precisions, pulls, log_peaks, own)
             filled = start[:, None].repeat(1, draws, 1)
-            yield rows, filled.scatter_(2, empty[:, None].expand_as(shifts), shifts), log_seen
+            yield rows, filled.scatter_(2, places, shifts), log_seen
 
 
 def posterior_draws(mixture: Mixture, centres: Tensor, precisions: Tensor, noise: Noise) -> Tensor:
