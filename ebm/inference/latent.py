@@ -101,7 +101,9 @@ class Latent(_Axes):
 
     def estimate_log_z(self, seed: int) -> LogZ:
         if isinstance(self.energy, Blend):  # bounded weights leave no hidden mass to search for
-            direct = by_importance(*self.target[:2], generator_for(seed, "normalizer"))
+            direct = by_importance(
+                *self.target[:2], generator_for(seed, "normalizer"), bounded=True
+            )
             if direct.converged:
                 return direct
         return explored_log_z(self.target, self.mixture, seed)

@@ -65,10 +65,12 @@ def by_importance(
     generator: torch.Generator,
     wanted_stderr: float = WANTED_STDERR,
     witnesses: Tensor | None = None,
+    bounded: bool = False,
 ) -> LogZ:
     """`witnesses` are samples of the density that the proposal was not fitted to.
 
-    Those that outweigh every draw show how much mass the draws never reached.
+    Those that outweigh every draw show how much mass the draws never reached. Weights that are
+    `bounded`, and often at their bound, have no tail to check.
     """
 
     def weigh(rows: Tensor) -> Tensor:
@@ -82,7 +84,8 @@ def by_importance(
         hopeless = not size * MOST_ROUNDS / rounds > SMALLEST_EFFECTIVE_SIZE / 10
         if stderr < wanted_stderr or hopeless:
             break
-    k, limit = pareto_k(log_weights), min(1 - 1 / math.log10(len(log_weights)), 0.7)
+    k = 0.0 if bounded else pareto_k(log_weights)
+    limit = min(1 - 1 / math.log10(len(log_weights)), 0.7)
     failure = None
     if not size >= SMALLEST_EFFECTIVE_SIZE:
         failure = f"{len(log_weights)} importance draws were worth only {size:.0f}"

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 SHARES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
 DRAWS, DRAWS_AT_THE_CEILING = 24_000, (8, 24, 72, 216, 650, 2000)
+FEWEST_EFFECTIVE_DRAWS = 500  # of those; with fewer, log Z would need annealing
 # In nats, for each doubling of the draws that a sample takes.
 PRICE_OF_DRAWS = 0.006
 # Beyond this, the network's own log Z is seldom confirmed, and its estimate flatters it.
@@ -35,7 +36,7 @@ class Choice(NamedTuple):
     draws: float  # that a sample takes
     network: NetworkEnergy
     share: float
-    ceiling: float
+    at_the_ceiling: int  # how many of the draws are
     ensemble: MixtureEnsemble
 
     @property
@@ -71,8 +72,12 @@ def blended(
     log.info("Validation rows give mixtures %.0f%% of the energy.", 100 * best.share)
     rows, weights = torch.cat([val, train]), torch.cat([splits.val.weights, weights])
     mixture = best.ensemble.refitted(rows, weights).mixture
+    proposal = HeavyTailed(mixture, BLENDED_HEAVY_SHARE)
+    unbounded = Blend(best.network, proposal, best.share, math.inf)
+    log_weights = unbounded.log_weights(proposal.sample(DRAWS, generator))
+    ceiling = float(log_weights.topk(best.at_the_ceiling + 1).values[-1])
     latent = replace(
-        latent, network=best.network, mixture=mixture, share=best.share, ceiling=best.ceiling
+        latent, network=best.network, mixture=mixture, share=best.share, ceiling=ceiling
     )
     return replace(latent, mixture=balanced(cast(Blend, latent.energy), rows, weights, generator))
 
@@ -108,8 +113,9 @@ class BlendValidator:
             acceptances = chances.mean(1)
             log_zs = acceptances.log() + 2 * chances.std(1) / acceptances / math.sqrt(DRAWS)
             scores = ((1 - share) * held_gaps - ceilings).clamp(-SPAN, 0) - self.of_held
-            for i, ceiling in enumerate(ceilings[:, 0].tolist()):
+            sizes = chances.sum(1).square() / chances.square().sum(1)
+            for i in (sizes >= FEWEST_EFFECTIVE_DRAWS).nonzero()[:, 0].tolist():
                 merit = self.rows.mean(scores[i].double()) - float(log_zs[i])
-                draws = 1 / float(acceptances[i])
-                choices.append(Choice(merit, draws, network, share, ceiling, self.ensemble))
+                draws, count = 1 / float(acceptances[i]), DRAWS_AT_THE_CEILING[i]
+                choices.append(Choice(merit, draws, network, share, count, self.ensemble))
         return max(choices, key=lambda choice: choice.worth)
