@@ -100,5 +100,6 @@ def by_importance(
     if not failure and unreached > MOST_UNREACHED:
         failure = f"{unreached:.0%} of the samples outweigh every importance draw"
     stderr = math.hypot(stderr, UNSEEN_MASS, unreached)
-    diagnostics = {"draws": len(log_weights), "effective_size": size, "pareto_k": k}
+    diagnostics = {"draws": len(log_weights), "effective_size": size}
+    diagnostics |= {} if bounded else {"pareto_k": k}
     return LogZ(value, stderr, "importance", failure, diagnostics)
