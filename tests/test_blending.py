@@ -14,10 +14,12 @@ from ebm.distributions.proposal import HeavyTailed, log_ratio
 from ebm.nets import MLP
 from ebm.nets.blend import SPAN, Blend
 from ebm.nets.network_energy import NetworkEnergy, Wall
+from ebm.normalizer import LogZ
 from ebm.samplers.rejection import Rejection
 from ebm.samplers.strategies import Ladder, Target
 from ebm.tensors import generator_for
 from ebm.training.balancing import balanced
+from ebm.training.blending import blended
 
 
 def blend_of(ceiling, share=0.3):
@@ -117,3 +119,13 @@ def test_balancing_gives_separate_modes_the_mass_that_the_rows_have():
     mixture = balanced(blend, y, torch.ones(8000), generator_for(0))
     x = replace(blend, proposal=HeavyTailed(mixture)).accepted_draws(400_000, generator_for(1))
     assert len(x) > 3000 and float((x[:, 0] < 0).float().mean()) == pytest.approx(0.7, abs=0.03)
+
+
+def test_a_network_whose_log_z_fails_is_never_left_alone(monkeypatch):
+    splits = splits_of(bent(300, 0))
+    latent = trained(splits, 2, kind="whiten").latent
+    failed = LogZ(-99.0, 0.2, "annealing", "it did not settle")
+    for log_z, is_alone in ((failed, False), (replace(failed, failure=None), True)):
+        monkeypatch.setattr(type(latent), "estimate_log_z", Mock(return_value=log_z))
+        found = blended(latent, [latent.network], [latent.network.sigma], splits, 99.0, 0)
+        assert (found is latent) == is_alone

@@ -66,8 +66,7 @@ def blended(
     choices = [validators[-1].descend(network, sigmas) for network in networks]
     best = max(choices, key=lambda choice: choice.worth)
     best = max([best, validators[0].at(best.network)], key=lambda choice: choice.worth)
-    wanted = network_merit + (MARGIN if val.shape[1] <= 2 else -MARGIN)
-    if val.shape[1] <= MOST_AXES_ALONE and not best.merit > wanted:
+    if _is_better_alone(latent, network_merit, best.merit, val, splits.val, seed):
         return latent
     log.info("Validation rows give mixtures %.0f%% of the energy.", 100 * best.share)
     rows, weights = torch.cat([val, train]), torch.cat([splits.val.weights, weights])
@@ -80,6 +79,19 @@ def blended(
         latent, network=best.network, mixture=mixture, share=best.share, ceiling=ceiling
     )
     return replace(latent, mixture=balanced(cast(Blend, latent.energy), rows, weights, generator))
+
+
+def _is_better_alone(
+    latent: Latent, merit: float, blend_merit: float, held: Tensor, rows: Rows, seed: int
+) -> bool:
+    if held.shape[1] <= 2:
+        return not blend_merit > merit + MARGIN
+    if held.shape[1] > MOST_AXES_ALONE or blend_merit > merit - MARGIN:
+        return False
+    # Validation's quick log Z flatters a network that no mixture follows, so it must be confirmed.
+    log_z = latent.estimate_log_z(seed)
+    confirmed = rows.mean(-latent.network(held)) - log_z.value - 2 * log_z.stderr
+    return log_z.converged and confirmed - MARGIN > blend_merit
 
 
 class BlendValidator:
