@@ -1,6 +1,6 @@
 """AUROC of the outlier detector beside nearest neighbours, KDE, GMM and isolation forest.
 
-    python benchmarks/outliers.py FOLDER [--splits 4 5 6] [--contamination 0.02]
+    python benchmarks/outliers.py FOLDER [--splits 7 8 9] [--contamination 0.02]
 
 FOLDER holds NAME.npz files with the arrays `X` and `y` (1 = outlier). Each model is fitted on a
 random half of the normal rows, and tested on the rest and on the outliers. `--contamination`
@@ -35,7 +35,7 @@ def rival_scores(train, test, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--splits", nargs="+", type=int, default=[4, 5, 6])
+    parser.add_argument("--splits", nargs="+", type=int, default=[7, 8, 9])
     parser.add_argument("--contamination", type=float, default=0.0)
     options, results = parser.parse_args(), []
     for path in sorted(options.folder.glob("*.npz")):
