@@ -40,7 +40,7 @@ def trained(monkeypatch):
         seen.append(settings)
         Path(settings["out"]).mkdir(exist_ok=True)
         Path(settings["out"], "config.yaml").touch()
-        return -abs(settings["optim"]["lr"] - 0.01)
+        return -abs((settings["optim"]["lr"] or 0) - 0.01)
 
     monkeypatch.setattr(train, "run", run)
     return seen

@@ -136,7 +136,7 @@ def test_divergence_rolls_back_and_in_the_end_stops():
 
 def test_a_broken_model_gives_an_error_rather_than_samples(shop_run):
     model = ebm.load(shop_run)
-    model.latent.energy.net.first.data.fill_(math.nan)
+    model.latent.network.net.first.data.fill_(math.nan)
     with pytest.raises(ebm.EBMError, match="not finite"):
         model.sample(5)
 

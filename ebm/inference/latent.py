@@ -85,7 +85,10 @@ class Latent(_Axes):
     @cached_property
     def column_mixture(self) -> Mixture:
         """The mixture before the columns are mixed, where a cell of a row is one coordinate."""
-        return self.mixture.mapped(self.transform.inverse_matrix, torch.zeros(()))
+        mapped = self.mixture.mapped(self.transform.inverse_matrix, torch.zeros(()))
+        # Columns that are nearly copies would otherwise be singular to within rounding.
+        jitter = 1e-13 * mapped.covariances.diagonal(dim1=1, dim2=2).diag_embed()
+        return replace(mapped, covariances=mapped.covariances + jitter)
 
     @cached_property
     def precise(self) -> "Latent":

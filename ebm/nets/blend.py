@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ebm.derivatives import Derivatives
 from ebm.distributions.proposal import HeavyTailed
+from ebm.errors import EBMError
 from ebm.nets.network_energy import NetworkEnergy
 from ebm.tensors import uniform_like
 
@@ -67,6 +68,8 @@ class Blend:
         y, bounds = self.proposal.sample_with_bounds(n, generator)
         needed = self.ceiling + uniform_like(bounds, generator).log()
         of_network = self._of_network(y)
+        if of_network.isnan().all():  # no draw would ever pass
+            raise EBMError("The sampler reached values that are not finite; the model is broken.")
         hopeful = self.bounded(bounds - of_network) > needed
         y, of_network, needed = y[hopeful], of_network[hopeful], needed[hopeful]
         return y[self.bounded(self.proposal(y) - of_network) > needed]
