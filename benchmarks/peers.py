@@ -30,7 +30,7 @@ class Twin(nn.Module):
 
         super().__init__()
         d, self.epsilon = net.dim, EPSILON
-        features = 2 * (sigma**2 * net.knees + 1).rsqrt() - 1
+        features = 2 * (sigma**2 * net.knees[:, 0] + 1).rsqrt() - 1
         weights = [net.first[0, :, :d], *net.hidden[:, 0], net.last[0]]
         biases = [
             net.first_bias[0, 0] + net.first[0, :, d:] @ features,

@@ -1,4 +1,4 @@
-"""Matrix products for the sweeps, with a leading axis of ensemble members.
+"""Matrix products, with a leading axis of ensemble members.
 
 torch sends float32 products on the CPU to MKL. That is the faster library on Intel's processors,
 but runs at under half of oneDNN's rate on AMD's, so there large single products go to oneDNN. The
@@ -10,80 +10,66 @@ from torch import Tensor
 
 _IS_AMD = torch.cpu.get_capabilities().get("sse4a", False)  # Intel never took up these instructions
 PREFERS_ONEDNN = _IS_AMD and torch.backends.mkldnn.is_available()
-# Multiplications a member below which oneDNN's cost per call outweighs its rate.
-SMALLEST_PRODUCT = 2**21
-SMALLEST_OUTER_SUM = 2**24
+# Multiplications below which oneDNN's cost per call outweighs its rate, without and with autograd.
+SMALLEST_PRODUCT, SMALLEST_RECORDED_PRODUCT = 2**19 + 2**18, 2**24
 
 
 def _suits_onednn(x: Tensor, columns: int, smallest: int) -> bool:
-    large = PREFERS_ONEDNN and len(x) == 1 and x.numel() * columns >= smallest
+    large = PREFERS_ONEDNN and x.numel() * columns >= smallest and x.shape[0] == 1
     return large and x.is_cpu and x.dtype == torch.float32
 
 
-def _dense(weight: Tensor) -> Tensor:
-    """For a slice of a matrix, oneDNN falls back to a loop that is a hundred times slower."""
-    return weight if weight.T.is_contiguous() else weight.contiguous()
+def _recording() -> bool:
+    return torch.is_grad_enabled() or torch.compiler.is_compiling()
+
+
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """It records no gradient. It copies an `x` that is not contiguous, but no transposed weight."""
+    # For a slice of a matrix, oneDNN falls back to a loop that is a hundred times slower.
+    dense = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
+    found: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, dense, bias, "none", [], "")
+    return found
+
+
+def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
+    """a b + plus, for a (M, n, k) and b (M, k, m). It is quickest where `a` is contiguous."""
+    if _recording():
+        if _suits_onednn(a, b.shape[2], SMALLEST_RECORDED_PRODUCT):
+            recorded: Tensor = _recorded_product(a, b)
+            return recorded if plus is None else recorded + plus
+    elif _suits_onednn(a, b.shape[2], SMALLEST_PRODUCT):
+        found = _by_onednn(a, b[0].T)
+        return found if plus is None else found.add_(plus)
+    return torch.bmm(a, b) if plus is None else torch.baddbmm(plus, a, b)
+
+
+def transposed(weight: Tensor) -> Tensor:
+    """Wᵀ as the first factor of several products, each of which might otherwise copy it."""
+    return weight.mT.contiguous() if _suits_onednn(weight, 1, 0) else weight.mT
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x Wᵀ + b, for x (M, ..., in), W (M, out, in) and b (M, 1, out)."""
-    if torch.compiler.is_compiling():
-        if _suits_onednn(x, weight.shape[1], SMALLEST_OUTER_SUM):
-            opaque: Tensor = _product(x, weight)
-            return opaque if bias is None else opaque + bias
-    # oneDNN's operators record no gradient, so they serve only where none is wanted.
-    elif not torch.is_grad_enabled() and _suits_onednn(x, weight.shape[1], SMALLEST_PRODUCT):
-        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-            x, _dense(weight[0]), None if bias is None else bias[0, 0], "none", [], ""
-        )
-        return product
-    if bias is not None:
-        return torch.baddbmm(bias, x, weight.mT)
-    if x.ndim == 3:
-        return torch.bmm(x, weight.mT)
-    return torch.bmm(x.flatten(1, -2), weight.mT).view(*x.shape[:-1], -1)
+    """x Wᵀ + b, for x (M, rows, in), W (M, out, in) and b (M, 1, out).
+
+    While autograd records, it is torch's own product, which every kind of derivative supports.
+    """
+    if not _recording() and _suits_onednn(x, weight.shape[1], SMALLEST_PRODUCT):
+        return _by_onednn(x, weight[0], None if bias is None else bias[0, 0])
+    return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias, x, weight.mT)
 
 
-def trainable_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`linear`, by oneDNN where that is faster even while autograd records."""
-    if torch.is_grad_enabled() and _suits_onednn(x, weight.shape[1], SMALLEST_OUTER_SUM):
-        product: Tensor = _product(x, weight)
-        return product + bias
-    return linear(x, weight, bias)
-
-
-def add_outer_sum(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += Σ left ⊗ right over all middle axes: a share of a weight's gradient."""
-    if _suits_onednn(left, right.shape[-1], SMALLEST_OUTER_SUM):
-        # The weight gradient of a 1×1 convolution is this product, without a transposed copy.
-        images = [t.reshape(1, -1, 1, t.shape[-1]).permute(0, 3, 1, 2) for t in (left, right)]
-        _, product, _ = torch.ops.aten.convolution_backward(
-            *images, total[0, :, :, None, None], None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1,
-            [False, True, False],
-        )  # fmt: skip
-        total += product[:, :, 0, 0]
-    else:
-        total.baddbmm_(left.flatten(1, -2).mT, right.flatten(1, -2))
-
-
-# The compiler would send every product to MKL, so it gets the large ones as operators of their own.
+# As an operator of its own, it has a gradient, and the compiler cannot send it to MKL.
 @torch.library.custom_op("ebm::product", mutates_args=())
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    with torch.no_grad():
-        return linear(x.contiguous(), weight)
+def _recorded_product(a: Tensor, b: Tensor) -> Tensor:
+    return _by_onednn(a, b[0].T)
 
 
-@torch.library.custom_op("ebm::outer_sum", mutates_args=())
-def _outer_sum(left: Tensor, right: Tensor) -> Tensor:
-    total = left.new_zeros(len(left), left.shape[-1], right.shape[-1])
-    add_outer_sum(total, left, right)
-    return total
-
-
-_product.register_fake(lambda x, weight: x.new_empty(*x.shape[:-1], weight.shape[1]))
-_outer_sum.register_fake(lambda a, b: a.new_empty(len(a), a.shape[-1], b.shape[-1]))
-_product.register_autograd(
-    lambda ctx, g: (_product(g, ctx.saved_tensors[1].mT), _outer_sum(g, ctx.saved_tensors[0])),
+_recorded_product.register_fake(lambda a, b: a.new_empty(*a.shape[:2], b.shape[2]))
+_recorded_product.register_autograd(
+    lambda ctx, g: (
+        _recorded_product(g, ctx.saved_tensors[1].mT),
+        _recorded_product(ctx.saved_tensors[0].mT, g),
+    ),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 

@@ -226,3 +226,24 @@ def test_members_train_apart_and_are_averaged():
     each = net.train()(x.repeat_interleave(2, 0)).view(3, 2)
     assert not torch.allclose(each[:, 0], each[:, 1])
     torch.testing.assert_close(net.eval()(x), each.mean(1))
+
+
+@pytest.mark.parametrize("members", [1, 3])
+def test_values_and_their_gradients_are_those_of_the_forward_pass(members):
+    net, sigma = scrambled(MLP(4, 5, 3, members)).double(), torch.rand(6).double()
+    x, weights = torch.randn(6, 4).double().requires_grad_(), torch.randn(6).double()
+    values = net.values(x, sigma), net(x, sigma)
+    gradients = [torch.autograd.grad(each @ weights, [x, *net.parameters()]) for each in values]
+    torch.testing.assert_close(*values)
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("dim", [3, 7])
+@pytest.mark.parametrize("part", ["value", "gradient", "curvature"])
+def test_each_output_of_the_sweeps_can_be_differentiated_alone(dim, part):
+    net, x = scrambled(MLP(dim, 5, 3)).double(), torch.randn(4, dim).double().requires_grad_()
+    pair = [
+        torch.autograd.grad(getattr(found, part).sum(), [x, *net.parameters()])
+        for found in (laplacian(net, x), by_autograd(net, x, None, axes(x), False))
+    ]
+    torch.testing.assert_close(*pair)

@@ -28,7 +28,8 @@ class DenoisingScoreMatching(Objective):
         assert batch.z is not None and batch.sigma is not None
         found = batch.differentiate(net)
         gradient = found.gradient
-        return dot(gradient, gradient) / 2 - dot(gradient, batch.z) / batch.sigma, found
+        target = batch.z / batch.sigma.view(-1, *[1] * (gradient.ndim - 1))
+        return dot(gradient, gradient / 2 - target), found
 
     def forward(self, net: EnergyFunction, x: Tensor, context: Tensor | None = None) -> Tensor:
         z = torch.randn_like(x)

@@ -22,7 +22,8 @@ class Batch(NamedTuple):
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """The inner product of each row, whatever its shape."""
-    return (a * b).reshape(len(a), -1).sum(1)
+    products = a * b
+    return (products if products.ndim == 2 else products.reshape(len(a), -1)).sum(1)
 
 
 class Objective(nn.Module):

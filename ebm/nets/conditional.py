@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ebm.errors import EBMError
 from ebm.nets.mixtures import RowMixtures
-from ebm.products import trainable_linear
+from ebm.products import product
 from ebm.tensors import is_count
 
 CORRECTION_WIDTH, LARGEST_CORRECTION = 32, 3.0
@@ -51,9 +51,9 @@ class Encoded(nn.Module):
         else:
             a = a.expand(self.members, *a.shape)
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            unit = nn.functional.silu(trainable_linear(a, weight, bias))
+            unit = nn.functional.silu(product(a, weight.mT, bias))
             a = a + unit if layer else unit
-        code = trainable_linear(a, self.last * OUTPUT_GAIN, self.last_bias).transpose(0, 1)
+        code = product(a, self.last.mT * OUTPUT_GAIN, self.last_bias).transpose(0, 1)
         return code.flatten(0, 1)[:, None] if dealt else code
 
     def head(self, y: Tensor, sigma: Tensor, context: Tensor) -> Tensor:

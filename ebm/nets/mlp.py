@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ebm.derivatives import Derivatives, axes
 from ebm.errors import EBMError
 from ebm.nets.context import ContextEmbedding
-from ebm.nets.sweeps import EPSILON, Sweeps, Tape, sweep
+from ebm.nets.sweeps import EPSILON, swept
 from ebm.nets.tangents import along_every_axis
 from ebm.products import linear
 from ebm.tensors import is_count
@@ -60,7 +60,7 @@ class MLP(nn.Module):
         self.last = nn.Parameter(torch.randn(members, dim + 1, width) * bound / 100)
         # s has no bias: a constant in E would get no gradient.
         self.last_bias = nn.Parameter(torch.zeros(members, 1, dim))
-        self.register_buffer("knees", torch.tensor(KNEES) ** -2, persistent=False)
+        self.register_buffer("knees", torch.tensor(KNEES)[:, None] ** -2, persistent=False)
 
     def _layers(self) -> tuple[list[Tensor], list[Tensor]]:
         weights = [self.first, *self.hidden.unbind(), self.last]
@@ -69,27 +69,27 @@ class MLP(nn.Module):
     def _inputs(
         self, y: Tensor, sigma: Tensor | float | None, context: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """a₀, and the factors (1 + σ²/k²)^−½, of which the first turns y into u."""
+        """a₀ and the factors (1 + σ²/k²)^−½, with the rows last. The first turns y into u."""
         # A number is filled in on the device: copying it there would wait for the device.
         sigma = sigma.to(y) if isinstance(sigma, Tensor) else y.new_full((), sigma or 0.0)
-        factors = (sigma.square().expand(len(y))[:, None] * self.knees + 1).rsqrt()
-        inputs = [y.reshape(len(y), self.dim) * factors[:, :1], 2 * factors - 1]
+        factors = (self.knees * sigma.square()).add_(1).rsqrt().expand(-1, len(y))
+        inputs = [factors[0] * y.reshape(len(y), self.dim).T, (2 * factors).sub_(1)]
         if self.takes_context:
-            inputs.append(self.embedding(context, len(y)))
-        return torch.cat(inputs, 1), factors
+            inputs.append(self.embedding(context, len(y)).T)
+        return torch.cat(inputs), factors
 
     def _dealt(self, rows: int) -> bool:
         return self.training and self.members > 1 and rows % self.members == 0
 
     def _deal(self, x: Tensor, dealt: bool) -> Tensor:
-        """(..., rows, n) to (members, ..., rows of a member, n)."""
-        if dealt and x.shape[-2] > 1:
-            return x.unflatten(-2, (-1, self.members)).movedim(-2, 0)
+        """(..., rows) to (members, ..., rows of a member)."""
+        if dealt and x.shape[-1] > 1:
+            return x.unflatten(-1, (-1, self.members)).movedim(-1, 0).contiguous()
         return x.expand(self.members, *x.shape)
 
     def _gather(self, x: Tensor, dealt: bool) -> Tensor:
         if dealt:
-            return x.transpose(0, 1).flatten(0, 1)
+            return x.movedim(0, -1).flatten(-2)
         return x.squeeze(0) if self.members == 1 else x.mean(0)
 
     def _trunk(self, a: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ class MLP(nn.Module):
         self, y: Tensor, sigma: Tensor | float | None = None, context: Tensor | None = None
     ) -> Tensor:
         """The last hidden layer of every member: (B, members · width)."""
-        a = self._deal(self._inputs(y, sigma, context)[0], False)
+        a = self._deal(self._inputs(y, sigma, context)[0], False).mT
         return self._trunk(a).transpose(0, 1).flatten(1)
 
     def forward(
@@ -112,11 +112,17 @@ class MLP(nn.Module):
     ) -> Tensor:
         """(B, *shape) to (B,). `sigma` is a number or (B,); omitted, it is zero."""
         dealt = self._dealt(len(y))
-        a = self._deal(self._inputs(y, sigma, context)[0], dealt)
+        a = self._deal(self._inputs(y, sigma, context)[0], dealt).mT
         u, output = a[..., : self.dim], linear(self._trunk(a), self.last)
         residual = u + output[..., :-1] + self.last_bias
         value = (residual.square() + EPSILON * u.square()).sum(2) / 2 + output[..., -1]
         return self._gather(value, dealt)
+
+    def values(self, y: Tensor, sigma: Tensor | float | None = None) -> Tensor:
+        """`forward`, with a quicker backward pass that cannot be differentiated again."""
+        dealt = self._dealt(len(y))
+        a = self._deal(self._inputs(y, sigma, None)[0], dealt)
+        return self._gather(swept(0, a, None, *self._layers(), [])[0], dealt)
 
     def sweep(
         self,
@@ -149,22 +155,18 @@ class MLP(nn.Module):
     ) -> Derivatives:
         dealt = self._dealt(len(y))
         a, factors = self._inputs(y, sigma, context)
-        shrink = factors[:, :1]
-        v = None
+        shrink, v = factors[0], None
         if directions is not None:
-            v = self._deal(directions.reshape(*directions.shape[:2], self.dim), dealt)
-        weights, biases = self._layers()
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            parts = Sweeps.apply(self._deal(a, dealt), v, len(weights), *weights, *biases, *ends)
-        else:
-            parts = sweep(self._deal(a, dealt), v, weights, biases, ends, Tape())
-        value, by_input = self._gather(parts[0], dealt), self._gather(parts[1], dealt)
-        curvature = (
-            None if parts[2] is None else self._gather(parts[2], dealt) * shrink[:, 0].square()
-        )
+            by_column = directions.reshape(*directions.shape[:2], self.dim).permute(2, 0, 1)
+            v = self._deal(by_column.contiguous(), dealt)
+        order = 1 if v is None and not ends else 2
+        parts = swept(order, self._deal(a, dealt), v, *self._layers(), ends)
+        value, by_input, *second = (self._gather(part, dealt) for part in parts)
+        curvature = second[0] * shrink.square() if second else None
         slope = None
         if level:
             rates = factors.square() - 1  # ∂ log factor / ∂ log σ
-            moves = torch.cat([a[:, : self.dim] * rates[:, :1], 2 * factors * rates], 1)
-            slope = (by_input[:, : moves.shape[1]] * moves).sum(1)
-        return Derivatives(value, (by_input[:, : self.dim] * shrink).view_as(y), curvature, slope)
+            moves = torch.cat([a[: self.dim] * rates[0], 2 * factors * rates])
+            slope = (by_input[: len(moves)] * moves).sum(0)
+        gradient = (by_input[: self.dim] * shrink).T.contiguous().view_as(y)
+        return Derivatives(value, gradient, curvature, slope)

@@ -8,165 +8,216 @@ derivative along v,
 
     vᵀHv = Σₗ gₗ · φ″(zₗ) żₗ² + ‖v + ṙ‖² + ε‖v‖².
 
-So a forward, a reverse and a tangent sweep give all three. `adjoint` runs the same sweeps
-backwards. Tensors are (members, rows, units).
+So a forward, a reverse and a tangent sweep give all three, and the adjoint runs the same sweeps
+backwards. Tensors are (members, units, rows): with the rows last, a weight's gradient is a product
+that needs no transposed copy.
 """
 
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ebm.nets.tangents import Ends, Tangents
-from ebm.products import add_outer_sum, linear
+from ebm.products import product, transposed
 
 # r can cancel u and s can fall linearly; this fixed quadratic keeps exp(−E) integrable regardless.
 EPSILON = 0.02
 
 
-@dataclass
-class Tape:
-    """What the sweeps compute, one entry a layer, kept for the adjoint."""
+class Sweeps:
+    """The sweeps over one batch, and what they keep for the adjoint: an entry for each layer."""
 
-    inputs: list[Tensor] = field(default_factory=list)  # aₗ₋₁, and last a_L
-    sigmoids: list[Tensor] = field(default_factory=list)
-    slopes: list[Tensor] = field(default_factory=list)  # φ′
-    bends: list[Tensor] = field(default_factory=list)  # φ″
-    pulls: list[Tensor] = field(default_factory=list)  # gₗ, and last ∂E/∂(r, s)
-    deltas: list[Tensor] = field(default_factory=list)  # ∂E/∂zₗ
-    tangents: Tangents | None = None
-    squares: list[Tensor] = field(default_factory=list)  # Σ żₗ² over directions
-    stiffness: list[Tensor] = field(default_factory=list)  # gₗ φ″
+    def __init__(self, weights: list[Tensor]) -> None:
+        self.weights, self.dim = weights, weights[-1].shape[1] - 1
+        self.transposed = [transposed(weight) for weight in weights]
+        self.inputs: list[Tensor] = []  # aₗ₋₁, and last a_L
+        self.sigmoids: list[Tensor] = []
+        self.slopes: list[Tensor] = []  # φ′
+        self.pulls: list[Tensor] = []  # gₗ, and last ∂E/∂(r, s)
+        self.deltas: list[Tensor] = []  # ∂E/∂zₗ
+        self.bends: list[Tensor] = []  # φ″
+        self.stiffness: list[Tensor] = []  # gₗ φ″
+        self.squares: list[Tensor] = []  # Σ żₗ² over directions
+
+    def run(
+        self, order: int, a: Tensor, v: Tensor | None, biases: list[Tensor], ends: list[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """Up to `order`: E, ∂E/∂a₀, and Σ vᵀHv over the directions `v` or else over `ends`."""
+        found = [self._forward(a, biases)]
+        if order > 0:
+            found.append(self._reverse())
+        if order > 1:
+            found.append(self._curvature(v, ends))
+        return tuple(found)
+
+    def _forward(self, a: Tensor, biases: list[Tensor]) -> Tensor:
+        d, one = self.dim, a.new_ones(())
+        self.u = u = a[:, :d]
+        recording = torch.is_grad_enabled()  # otherwise, working in place keeps more in cache
+        for layer, (weight, bias) in enumerate(zip(self.weights[:-1], biases, strict=False)):
+            self.inputs.append(a)
+            z = product(weight, a, bias.mT)
+            sigmoid = z.sigmoid()
+            unit = z * sigmoid if recording else z.mul_(sigmoid)
+            self.sigmoids.append(sigmoid)
+            self.slopes.append(torch.lerp(unit, one, sigmoid))
+            a = (unit + a if recording else unit.add_(a)) if layer else unit
+        self.inputs.append(a)
+        r, s = product(self.weights[-1], a).split_with_sizes([d, 1], 1)
+        self.residual = residual = u + r + biases[-1].mT
+        self.pulls.append(pad(residual, (0, 0, 0, 1), value=1.0))
+        squares = torch.addcmul(residual * residual, u, u, value=EPSILON).sum(1)
+        return s[:, 0].add(squares, alpha=0.5)
+
+    def _reverse(self) -> Tensor:
+        pull = product(self.transposed[-1], self.pulls[0])
+        for layer in reversed(range(len(self.slopes))):
+            self.pulls.insert(0, pull)
+            self.deltas.insert(0, pull * self.slopes[layer])
+            pull = product(self.transposed[layer], self.deltas[0], pull if layer else None)
+        pull[:, : self.dim].add_(self.residual).add_(self.u, alpha=EPSILON)
+        return pull
+
+    def _bend(self, layer: int) -> Tensor:
+        sigmoid, slope = self.sigmoids[layer], self.slopes[layer]
+        return (sigmoid + slope).addcmul_(sigmoid, slope, value=-2)
+
+    def _curvature(self, v: Tensor | None, ends: list[Tensor]) -> Tensor:
+        d, weights = self.dim, self.weights
+        if v is None:
+            start, head, offset = ends
+            flat: Tensor | float = (1 + EPSILON) * d
+        else:
+            start = product(weights[0][..., :d], v.flatten(2)).unflatten(2, v.shape[2:])
+            head, offset, flat = weights[-1][:, :d], v, EPSILON * (v * v).sum((1, 2))
+        self.tangents = Tangents(Ends(start, head, offset, v is None), weights[1:-1], self.slopes)
+        self.squares, through_head = self.tangents.sweep()
+        for layer, squares in enumerate(self.squares):
+            self.bends.append(self._bend(layer))
+            self.stiffness.append(self.pulls[layer] * self.bends[layer])
+            if layer == 0:
+                bending = self.stiffness[layer] * squares
+            else:
+                bending.addcmul_(self.stiffness[layer], squares)
+        return bending.sum(1) + through_head + flat
+
+    def adjoint(
+        self,
+        to_input: bool,
+        on_value: Tensor | None,
+        on_gradient: Tensor | None = None,
+        on_curvature: Tensor | None = None,
+    ) -> tuple[Tensor | None, list[Tensor]]:
+        """Pull back cotangents of what `run` gave, to a₀ if `to_input`, and to the parameters."""
+        d, depth = self.dim, len(self.slopes)
+        on_weights: list[Any] = [None] * len(self.weights)
+        on_z: list[Any] = [None] * depth
+        on_ends: list[Tensor] = []
+        if on_curvature is not None:
+            on_curvature = on_curvature[:, None]
+            on_gradient = torch.zeros_like(self.inputs[0]) if on_gradient is None else on_gradient
+        if on_gradient is None:
+            on_output = torch.zeros_like(self.pulls[-1])
+        else:
+            on_output = self._against_reverse(on_gradient, on_curvature, on_weights, on_z)
+        if on_curvature is not None:
+            on_ends = self._against_tangents(on_curvature, on_weights, on_z)
+        if on_value is not None:
+            on_output.addcmul_(on_value[:, None], self.pulls[-1])
+
+        on_weights[-1] = product(on_output, self.inputs[-1].mT, on_weights[-1])
+        on_a = product(self.transposed[-1], on_output)
+        for layer in reversed(range(depth)):
+            slope, known = self.slopes[layer], on_z[layer]
+            on_z[layer] = on_a * slope if known is None else known.addcmul_(on_a, slope)
+            on_weights[layer] = product(on_z[layer], self.inputs[layer].mT, on_weights[layer])
+            if layer:
+                on_a = product(self.transposed[layer], on_z[layer], on_a)
+        on_biases = [each.sum(2).unsqueeze(1) for each in (*on_z, on_output[:, :d])]
+        on_input = None
+        if to_input:
+            on_input = product(self.transposed[0], on_z[0])
+            on_u = on_input[:, :d].add_(on_output[:, :d])
+            if on_gradient is not None:
+                on_u.add_(on_gradient[:, :d], alpha=EPSILON)
+            if on_value is not None:
+                on_u.addcmul_(on_value[:, None], self.u, value=EPSILON)
+        return on_input, [*on_weights, *on_biases, *on_ends]
+
+    def _against_reverse(
+        self, on_gradient: Tensor, on_curvature: Tensor | None, on_weights: list, on_z: list
+    ) -> Tensor:
+        """From the first layer to the last. It fills both lists, and gives the output's share."""
+        on_pull = on_gradient
+        for layer, (sigmoid, slope) in enumerate(zip(self.sigmoids, self.slopes, strict=True)):
+            on_weights[layer] = product(self.deltas[layer], on_pull.mT)
+            on_delta = product(self.weights[layer], on_pull)
+            on_pull = on_pull.addcmul_(on_delta, slope) if layer else on_delta * slope
+            bend = self.bends[layer] if self.bends else self._bend(layer)
+            on_unit = on_delta.mul_(bend)
+            if on_curvature is not None:
+                weighted = on_curvature * self.squares[layer]
+                on_pull.addcmul_(weighted, bend)
+                # φ‴ = σ(1 − σ)(1 − 2φ′) + (1 − 2σ)φ″, where σ is the sigmoid
+                third = torch.addcmul(sigmoid, sigmoid, sigmoid, value=-1)
+                third.addcmul_(third, slope, value=-2).add_(bend).addcmul_(sigmoid, bend, value=-2)
+                on_unit.addcmul_(third, weighted)
+            on_z[layer] = on_unit.mul_(self.pulls[layer])
+        on_weights[-1] = product(self.pulls[-1], on_pull.mT)
+        on_output = product(self.weights[-1], on_pull)
+        on_residual, on_s = on_output.split_with_sizes([self.dim, 1], 1)
+        on_residual.add_(on_gradient[:, : self.dim])
+        on_s.zero_()
+        return on_output
+
+    def _against_tangents(self, on_curvature: Tensor, on_weights: list, on_z: list) -> list[Tensor]:
+        """It adds to both lists, and gives the cotangents of any ends that were passed in."""
+        on_slopes, on_weights[1:-1], found = self.tangents.adjoint(
+            2 * on_curvature, self.stiffness, self.transposed[1:-1], on_weights[1:-1]
+        )
+        for each, on_slope, bend in zip(on_z, on_slopes, self.bends, strict=True):
+            each.addcmul_(on_slope, bend)
+        if found.gram:
+            return [found.start, found.head, found.offset]
+        v = self.tangents.ends.offset
+        on_weights[0][..., : self.dim].add_(product(found.start.flatten(2), v.flatten(2).mT))
+        on_weights[-1][:, : self.dim].add_(found.head)
+        return []
 
 
-def _bend(sigmoid: Tensor, slope: Tensor) -> Tensor:
-    return torch.addcmul(sigmoid + slope, sigmoid, slope, value=-2)
+class _Node(torch.autograd.Function):
+    """The sweeps as one node of the graph. Parameters are the weights, the biases and any ends."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, order: int, layers: int, a: Tensor, v: Tensor | None, *parameters: Tensor
+    ) -> Any:
+        weights, biases = list(parameters[:layers]), list(parameters[layers : 2 * layers])
+        ctx.sweeps = Sweeps(weights)
+        ctx.save_for_backward(*weights)
+        ctx.set_materialize_grads(False)
+        return ctx.sweeps.run(order, a, v, biases, list(parameters[2 * layers :]))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        _ = ctx.saved_tensors  # raises if a weight has changed since the forward pass
+        on_a, on_parameters = ctx.sweeps.adjoint(ctx.needs_input_grad[2], *cotangents)
+        wanted = len(ctx.needs_input_grad) - 4  # ends get nothing if the curvature went unused
+        return None, None, on_a, None, *on_parameters, *[None] * (wanted - len(on_parameters))
 
 
-def sweep(
+def swept(
+    order: int,
     a: Tensor,
     v: Tensor | None,
     weights: list[Tensor],
     biases: list[Tensor],
     ends: list[Tensor],
-    tape: Tape,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """E, ∂E/∂a₀, and Σ vᵀHv over the directions `v`, whose row axis may be 1, or over `ends`."""
-    d = weights[-1].shape[1] - 1
-    u, one = a[..., :d], a.new_ones(())
-    for layer, (weight, bias) in enumerate(zip(weights[:-1], biases, strict=False)):
-        tape.inputs.append(a)
-        z = linear(a, weight, bias)
-        sigmoid = z.sigmoid()
-        unit = z * sigmoid
-        tape.sigmoids.append(sigmoid)
-        tape.slopes.append(torch.lerp(unit, one, sigmoid))
-        a = a + unit if layer else unit
-    tape.inputs.append(a)
-    output = linear(a, weights[-1])
-    residual = u + output[..., :d] + biases[-1]
-    value = torch.addcmul(residual * residual, u, u, value=EPSILON).sum(2) / 2 + output[..., d]
-
-    tape.pulls.append(torch.nn.functional.pad(residual, (0, 1), value=1.0))
-    pull = linear(tape.pulls[0], weights[-1].mT)
-    for layer in reversed(range(len(tape.slopes))):
-        tape.pulls.insert(0, pull)
-        tape.deltas.insert(0, pull * tape.slopes[layer])
-        through = linear(tape.deltas[0], weights[layer].mT)
-        pull = pull + through if layer else through
-    gradient = pull + torch.nn.functional.pad(
-        residual.add(u, alpha=EPSILON), (0, pull.shape[2] - d)
-    )
-    if v is None and not ends:
-        return value, gradient, None
-
-    if v is None:
-        start, head, offset = ends
-        flat: Tensor | float = (1 + EPSILON) * d
-    else:
-        start, head, offset = linear(v, weights[0][..., :d]), weights[-1][:, :d], v
-        flat = EPSILON * (v * v).sum((1, 3))
-    tape.tangents = Tangents(Ends(start, head, offset, v is None), weights[1:-1], tape.slopes)
-    tape.squares, through_head = tape.tangents.sweep()
-    tape.bends = list(map(_bend, tape.sigmoids, tape.slopes))
-    tape.stiffness = [pull * bend for pull, bend in zip(tape.pulls, tape.bends, strict=False)]
-    bending = tape.stiffness[0] * tape.squares[0]
-    for stiffness, squares in zip(tape.stiffness[1:], tape.squares[1:], strict=True):
-        bending = torch.addcmul(bending, stiffness, squares)
-    return value, gradient, bending.sum(2) + through_head + flat
-
-
-def adjoint(
-    tape: Tape, weights: list[Tensor], on_value: Tensor, on_gradient: Tensor, on_curvature: Tensor
-) -> tuple[Tensor, list[Tensor]]:
-    """Pull the cotangents of `sweep`'s outputs back to a₀ and the parameters."""
-    d, depth, curved = weights[-1].shape[1] - 1, len(tape.slopes), bool(tape.tangents)
-    on_weights = [torch.zeros_like(weight) for weight in weights]
-    on_value = on_value[..., None]
-    if curved:
-        on_curvature = on_curvature[..., None]
-
-    # Against the reverse sweep, so from the first layer to the last.
-    on_z, on_pull = [], on_gradient
-    for layer in range(depth):
-        sigmoid, slope = tape.sigmoids[layer], tape.slopes[layer]
-        bend = tape.bends[layer] if curved else _bend(sigmoid, slope)
-        add_outer_sum(on_weights[layer], tape.deltas[layer], on_pull)
-        on_delta = linear(on_pull, weights[layer])
-        on_pull = torch.addcmul(on_pull, on_delta, slope) if layer else on_delta * slope
-        on_unit = on_delta.mul_(bend)
-        if curved:
-            weighted = on_curvature * tape.squares[layer]
-            on_pull.addcmul_(weighted, bend)
-            spread = torch.addcmul(sigmoid, sigmoid, sigmoid, value=-1)
-            third = (bend + spread).addcmul_(sigmoid, bend, value=-2)
-            on_unit.addcmul_(third.addcmul_(spread, slope, value=-2), weighted)
-        on_z.append(on_unit.mul_(tape.pulls[layer]))
-    add_outer_sum(on_weights[-1], tape.pulls[-1], on_pull)
-    on_residual = linear(on_pull, weights[-1][:, :d]) + on_gradient[..., :d]
-    on_output = torch.nn.functional.pad(on_residual, (0, 1)).addcmul_(on_value, tape.pulls[-1])
-
-    on_ends: list[Tensor] = []
-    if tape.tangents:
-        on_slopes, found = tape.tangents.adjoint(2 * on_curvature, tape.stiffness, on_weights[1:-1])
-        for each, on_slope, bend in zip(on_z, on_slopes, tape.bends, strict=True):
-            each.addcmul_(on_slope, bend)
-        if found.gram:
-            on_ends = [found.start, found.head, found.offset]
-        else:
-            add_outer_sum(on_weights[0][..., :d], found.start, tape.tangents.ends.offset)
-            on_weights[-1][:, :d] += found.head
-
-    # Against the forward sweep.
-    add_outer_sum(on_weights[-1], on_output, tape.inputs[-1])
-    on_a = linear(on_output, weights[-1].mT)
-    for layer in reversed(range(depth)):
-        on_z[layer].addcmul_(on_a, tape.slopes[layer])
-        add_outer_sum(on_weights[layer], on_z[layer], tape.inputs[layer])
-        through = linear(on_z[layer], weights[layer].mT)
-        on_a = on_a.add_(through) if layer else through
-    u = tape.inputs[0][..., :d]
-    on_a[..., :d] += on_output[..., :d] + EPSILON * torch.addcmul(on_gradient[..., :d], on_value, u)
-    on_biases = [each.sum(1, keepdim=True) for each in (*on_z, on_output[..., :d])]
-    return on_a, [*on_weights, *on_biases, *on_ends]
-
-
-class Sweeps(torch.autograd.Function):
-    """`sweep` as one node of the graph. Parameters are the weights, the biases and any ends."""
-
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, v: Tensor | None, layers: int, *parameters: Tensor) -> Any:
-        weights, biases, ends = (
-            list(parameters[i:j])
-            for i, j in ((0, layers), (layers, 2 * layers), (2 * layers, None))
-        )
-        ctx.tape = Tape()
-        ctx.save_for_backward(*weights)
-        return sweep(a, v, weights, biases, ends, ctx.tape)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        on_a, on_parameters = adjoint(ctx.tape, list(ctx.saved_tensors), *cotangents)
-        return on_a, None, None, *on_parameters
+) -> tuple[Tensor, ...]:
+    """`Sweeps.run`, with a gradient if autograd records. The compiler derives its own adjoint."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        return cast(tuple, _Node.apply(order, len(weights), a, v, *weights, *biases, *ends))
+    return Sweeps(weights).run(order, a, v, biases, ends)
