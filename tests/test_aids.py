@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import nn
 from ebm.checkpoint import plain
 from ebm.distributions.mixture import Mixture
 from ebm.losses.ranking import Ranking
-from ebm.tensors import generator_for
+from ebm.tensors import generator_for, seeded
 from ebm.training import fit
 from ebm.training.optimizer import Optimizer
 from ebm.training.plan import Plan, build
@@ -46,7 +47,7 @@ def test_the_ranking_term_is_stationary_at_the_true_density():
 
     def slope(theta):
         net = Quadratic(theta)
-        return torch.autograd.grad(ranking(net, x, members=1000), net.theta)[0]
+        return torch.autograd.grad(ranking(net, x, ranking.picks(x), members=1000), net.theta)[0]
 
     assert slope((4.0, 2.25)).abs().max() < 0.004
     assert (slope((2.0, 4.0)) * torch.tensor([-1, 1])).min() > 0.04
@@ -82,3 +83,25 @@ def test_score_matching_can_be_had_alone(large, off):
     module = build(splits, replace(plan, max_steps=2, **off), preprocessing)
     fit.run(module)
     assert set(module.last_terms) == {"score", "level"}
+
+
+def test_a_second_thread_changes_nothing_and_is_given_back(large):
+    before, found = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            fit.run(module := build(large[0], replace(large[1], max_steps=5), large[2]))
+            assert torch.get_num_threads() == threads
+            found.append(module.net.state_dict())
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*found)
+
+
+def test_the_terms_have_the_same_gradient_apart_and_together(large):
+    fit.run(module := build(large[0], replace(large[1], max_steps=2), large[2]))
+    rows, found = module.problem.rows[:64], []
+    for threads in (nullcontext(), module.threads(torch.device("cpu"))):
+        with threads, seeded(0):
+            found.append((module._differentiate(rows), module.optimizer.gradient.clone()))
+    torch.testing.assert_close(*found)

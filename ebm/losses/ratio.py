@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from ebm.arguments import wanted
 from ebm.derivatives import EnergyFunction, axes, energy
@@ -10,6 +9,7 @@ from ebm.distributions.bernoulli import BitMixture
 from ebm.errors import EBMError
 from ebm.losses.objective import Objective
 from ebm.losses.persistent import ContrastiveDivergence
+from ebm.losses.ranking import ranking_loss
 from ebm.tensors import generator_for, is_count
 
 MOST_FLIPS, DRAWS_A_ROW, MOST_CHAIN_STEPS = 100, 8, 16
@@ -64,6 +64,5 @@ class RatioMatching(Objective):
             return local
         self.mixture = mixture = self.mixture.to(x.device)
         drawn = mixture.sample(DRAWS_A_ROW * len(x), generator_for(None, device=x.device))
-        total = (mixture(drawn) - energy(net, drawn)).logsumexp(0)
-        ranking = softplus(total + energies[0] - mixture(x)).mean()
+        ranking = ranking_loss(mixture(x) - energies[0], mixture(drawn) - energy(net, drawn))
         return local + self.contrast * (ranking + self.persistent(net, x))

@@ -97,7 +97,8 @@ def run(module: RunModule, callbacks: Sequence[lightning.Callback] = (), **optio
     ):
         trainer = make_trainer(callbacks, root=private, **options)
         try:
-            trainer.fit(module)
+            with module.threads(trainer.strategy.root_device):
+                trainer.fit(module)
         except MisconfigurationException as error:
             raise EBMError(f"Lightning refused the trainer settings: {error}") from error
         except SystemExit as stop:  # how Lightning ends on an early signal, even with status 0

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -102,6 +103,10 @@ class RunModule(EnergyModule):
         if self._optimizer_state:
             self.optimizer.load_state_dict(self._optimizer_state)
         return self.optimizer
+
+    def threads(self, device: torch.device) -> AbstractContextManager[None]:
+        """Entered for the length of training, by a run that shares out its own work."""
+        return nullcontext()
 
     def train_dataloader(self) -> Any:
         return _Strides(self)
