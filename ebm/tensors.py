@@ -92,6 +92,12 @@ def uniform_like(x: Tensor, generator: torch.Generator) -> Tensor:
     return torch.rand(x.shape, generator=generator, device=generator.device, dtype=x.dtype).to(x)
 
 
+def log_sum(terms: Tensor, negligible: float = 60.0) -> Tensor:
+    """`logsumexp` over the last axis, without the slow denormal numbers that tiny terms give."""
+    peak = terms.detach().amax(-1, keepdim=True)
+    return (terms - peak).clamp_(min=-negligible).exp_().sum(-1).log() + peak.squeeze(-1)
+
+
 def sample_count(n: Any) -> int:
     if not is_count(n):
         raise EBMError(f"The number of samples must be a positive integer, not {n!r}.")

@@ -44,9 +44,8 @@ class Statistics:
             linear, products = mixture.means / variances, -0.5 / variances  # with no d³ factorising
             log_scales = mixture.weights.log() - variances.log().sum(1) / 2
         else:
-            precision = mixture.inverse_factors.mT @ mixture.inverse_factors
-            linear, log_scales = (precision @ mixture.means[..., None])[..., 0], mixture.log_scales
-            products = precision[:, i, j] * torch.where(i == j, -0.5, -1.0)
+            (precisions, pulls), log_scales = mixture.natural_parameters, mixture.log_scales
+            linear, products = pulls.T, precisions[i, j].T * torch.where(i == j, -0.5, -1.0)
         quadratic = (linear * mixture.means).sum(1) + mixture.dim * math.log(2 * math.pi)
         return torch.cat([(log_scales - quadratic / 2)[:, None], linear, products], 1)
 

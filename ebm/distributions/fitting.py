@@ -51,14 +51,15 @@ def fit_transformed_mixture(
     def fit(trial: tuple[Transform, str, int]) -> tuple[float, Transform, Mixture]:
         transform, covariance, n = trial
         y, (held_y, log_det) = transform.forward(x[:n])[0], transform.forward(held)
-        statistics = Statistics(y, weights[:n], covariance != "full")
         if covariance == "shells":
+            statistics = Statistics(y, weights[:n], diagonal=True)
             mixture = pooled(_shells(statistics), statistics, SHELL_RIDGE)
         else:
             gmm = GMM(
                 None, covariance, restarts=1, max_components=most, tol=4e-3, random_state=seed
             )
             gmm.fit(y, held_y, weights[:n])
+            statistics = Statistics(y, weights[:n], covariance == "diag")
             mixture = pooled(gmm.mixture_, statistics, gmm.ridge_ * gmm.scale_**2)
         # With the tails that it is used with, so that one far row cannot decide.
         score = float((log_det - HeavyTailed(mixture, JUDGED_HEAVY_SHARE)(held_y)) @ held_weights)

@@ -119,10 +119,8 @@ class Mixture:
         if self.dim <= MOST_GATHERED_AXES or not offsets.is_cpu:
             rows = max(1, CHUNK_VALUES // self.dim**2) if offsets.is_cpu else len(offsets)
             pairs = zip(components.split(rows), offsets.split(rows), strict=True)
-            parts = [
-                factors.mT.contiguous().index_select(0, k).mul_(z[..., None]).sum(1)
-                for k, z in pairs
-            ]
+            transposed = factors.mT.contiguous()
+            parts = [transposed.index_select(0, k).mul_(z[..., None]).sum(1) for k, z in pairs]
             return means.index_select(0, components) + torch.cat(parts)
         placed = torch.empty_like(offsets)
         for k, rows in enumerate(components.argsort().split(components.bincount().tolist())):

@@ -12,16 +12,11 @@ from ebm.derivatives import Derivatives, EnergyFunction
 from ebm.derivatives import energy as value_of
 from ebm.distributions.mixture import Mixture
 from ebm.operations import Sum
-from ebm.tensors import in_chunks, uniform_like
+from ebm.tensors import in_chunks, log_sum, uniform_like
 
 HEAVY_SHARE, FREEDOM = 0.3, 4
 WEIGHED_ROWS = 2048
 UNDERFLOW = -60.0  # the exponential of much less is a denormal, and slow
-
-
-def _log_sum(terms: Tensor) -> Tensor:
-    peak = terms.detach().amax(1)
-    return (terms - peak[:, None]).clamp_(min=UNDERFLOW).exp_().sum(1).log() + peak
 
 
 class Proposal(Protocol):
@@ -71,7 +66,7 @@ class HeavyTailed:
 
         def chunk(rows: Tensor) -> Tensor:
             terms = self._terms(self.mixture.squared_distances(rows))
-            return torch.stack([_log_sum(each) for each in terms], 1)
+            return torch.stack([log_sum(each) for each in terms], 1)
 
         light, heavy = in_chunks(chunk, x, self.mixture.chunk_rows).to(x).unbind(1)
         return -light.logaddexp(heavy), math.log(1 - self.heavy_share) - light
@@ -79,20 +74,22 @@ class HeavyTailed:
     def __call__(self, x: Tensor) -> Tensor:
         return self.both_energies(x)[0]
 
-    def responsibilities(self, x: Tensor) -> Tensor:
-        """q(k | x), in float32."""
+    def with_responsibilities(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """−log q(x) and q(k | x), in float32."""
 
         def chunk(rows: Tensor) -> Tensor:
             terms = torch.logaddexp(*self._terms(self.mixture.squared_distances(rows)))
-            return (terms - _log_sum(terms)[:, None]).clamp(min=UNDERFLOW).exp()
+            total = log_sum(terms)[:, None]
+            return torch.cat([-total, (terms - total).clamp_(min=UNDERFLOW).exp_()], 1)
 
-        return in_chunks(chunk, x, self.mixture.chunk_rows)
+        both = in_chunks(chunk, x, self.mixture.chunk_rows)
+        return both[:, 0], both[:, 1:]
 
     def sweep(self, x: Tensor, *_: object) -> Derivatives:
         offsets = self.mixture.standardised(x)
         squared = offsets.square().sum(1)
         terms = torch.cat(self._terms(squared), 1)
-        total = _log_sum(terms)
+        total = log_sum(terms)
         light, heavy = (terms - total[:, None]).clamp(min=UNDERFLOW).exp().chunk(2, 1)
         pull = light + heavy * (FREEDOM + self.dim) / (FREEDOM + squared)
         gradient = self.mixture.unstandardised(offsets * pull[:, None])

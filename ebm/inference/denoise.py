@@ -20,7 +20,7 @@ from ebm.inference.latent import Latent
 from ebm.parallel import side_by_side
 from ebm.transforms.schema import Schema, find_columns
 
-ROUNDS = ((128, 10.0), (1024, 0.0))
+ROUNDS = ((128, 10.0), (512, 0.0))
 DISCRETE_ROUNDS = ((256, 40.0), (1024, 0.0))  # discrete cells only weigh the draws
 CHUNK_ROWS = 192
 SITE_CELLS, SITE_REACH = 64, 4.0  # the latter in standard deviations of the noise

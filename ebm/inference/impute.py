@@ -54,9 +54,7 @@ def _summaries(
         ends = torch.searchsorted(shares.gather(1, order).cumsum(1), tails)
         lower, upper = ordered.gather(1, ends.clamp(max=cells.shape[1] - 1)).T
         if column.step and not column.is_split:
-            lower, upper = (
-                torch.where(column.at_atom(v), v, column.snap(v)) for v in (lower, upper)
-            )
+            lower, upper = column.settled(lower), column.settled(upper)
         summary[:, rows, j] = torch.stack([centre, lower, upper])
     summary[0] = schema.snapped(summary[0])
     return torch.stack([summary[0], summary[1].minimum(summary[0]), summary[2].maximum(summary[0])])

@@ -30,6 +30,14 @@ BLENDED_HEAVY_SHARE = 0.1
 FARTHEST_WARPED = 4.5  # standard deviations, which a Gaussian passes 7 times in a million
 
 
+def over_columns(mixture: Mixture, transform: Transform) -> Mixture:
+    """A mixture over y before the columns are mixed, where a cell of a row is one coordinate."""
+    mapped = mixture.mapped(transform.inverse_matrix, torch.zeros(()))
+    # Columns that are nearly copies would otherwise be singular to within rounding.
+    jitter = 1e-13 * mapped.covariances.diagonal(dim1=1, dim2=2).diag_embed()
+    return replace(mapped, covariances=mapped.covariances + jitter)
+
+
 class _Axes:
     gap_draws = 64
 
@@ -84,11 +92,7 @@ class Latent(_Axes):
 
     @cached_property
     def column_mixture(self) -> Mixture:
-        """The mixture before the columns are mixed, where a cell of a row is one coordinate."""
-        mapped = self.mixture.mapped(self.transform.inverse_matrix, torch.zeros(()))
-        # Columns that are nearly copies would otherwise be singular to within rounding.
-        jitter = 1e-13 * mapped.covariances.diagonal(dim1=1, dim2=2).diag_embed()
-        return replace(mapped, covariances=mapped.covariances + jitter)
+        return over_columns(self.mixture, self.transform)
 
     @cached_property
     def precise(self) -> "Latent":

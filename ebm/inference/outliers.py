@@ -13,7 +13,7 @@ from ebm.inference.completion import Joint
 from ebm.inference.conformal import UNSEEN_PENALTY, Conformal, without_outliers
 from ebm.inference.groups import distance_to_groups, microaggregate
 from ebm.inference.latent import Latent
-from ebm.nets.network_energy import CHUNK_ROWS, FARTHEST
+from ebm.nets.network_energy import FARTHEST
 from ebm.tensors import in_chunks
 from ebm.transforms.columns import Column
 from ebm.transforms.robust import tame_std
@@ -21,6 +21,7 @@ from ebm.transforms.robust import tame_std
 VIEW_WEIGHTS = (1.0, 1.0, 2.0)
 MOST_GROUPED_ROWS, NEAREST_GROUPS = 10_240, 2
 REFERENCE_ROWS = 2000
+CHUNK_ROWS = 512  # each is compared with every group
 WILD_SHARE = 0.1  # of wrong cells, which are not merely another row's
 
 

@@ -48,7 +48,8 @@ class Blend:
         return of_proposal - self.bounded(of_proposal - self._of_network(y))
 
     def sweep(self, y: Tensor, *_: object) -> Derivatives:
-        mixture, network = self.proposal.sweep(y), self.network.sweep(y)
+        mixture = self.proposal.sweep(y)
+        network = self.network.sweep(y) if self.share < 1 else mixture
         gap = mixture.value - network.value
         log_weights = self.bounded(gap)
         free = (log_weights == (1 - self.share) * gap)[:, None]

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-NEGLIGIBLE = 25.0  # nats
+from ebm.tensors import log_sum
+
+NEGLIGIBLE = 25.0  # nats; the gradients of smaller terms would be denormal
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,7 @@ class RowMixtures:
             z = z + (self.shears * z.unsqueeze(-3)).sum(-2)
         heights = self.log_weights - (2 * math.pi * self.variances).log().sum(-2) / 2
         terms = heights + (z.square() * (-0.5 / self.variances)).sum(-2)
-        # Smaller terms change nothing, and their denormal numbers would slow every product.
-        peak = terms.detach().amax(-1, keepdim=True)
-        return (terms - peak).clamp(min=-NEGLIGIBLE).exp().sum(-1).log() + peak.squeeze(-1)
+        return log_sum(terms, NEGLIGIBLE)
 
     def cdf(self, y: Tensor) -> Tensor:
         """Of the first coordinate: (B, N) to (B, N)."""

@@ -20,7 +20,8 @@ def balanced(blend: Blend, y: Tensor, weights: Tensor, generator: torch.Generato
     if len(y) < FEWEST_ROWS_A_COMPONENT * len(mixture.weights):
         return mixture
     points = torch.cat([y, proposal.sample(DRAWS, generator)])
-    shares, gaps = proposal.responsibilities(points), proposal(points) - blend.network(points)
+    of_proposal, shares = proposal.with_responsibilities(points)
+    gaps = of_proposal - blend.network(points)
     prior, changes = mixture.weights.float(), torch.zeros(len(mixture.weights), requires_grad=True)
     optimizer = torch.optim.Adam([changes], RATE)
     with torch.enable_grad():

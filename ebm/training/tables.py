@@ -19,7 +19,7 @@ from ebm.distributions.proposal import HeavyTailed
 from ebm.errors import EBMError
 from ebm.inference.completion import Preprocessing
 from ebm.inference.gaps import fill_once
-from ebm.inference.latent import BitLatent, Latent
+from ebm.inference.latent import BitLatent, Latent, over_columns
 from ebm.losses import NoiseLadder, NonNegativeScoreMatching
 from ebm.losses.objective import Objective
 from ebm.models.density import Density
@@ -169,7 +169,7 @@ class RealProblem(_Table):
         schema, transform = self.splits.schema, self.transform
         x = schema.encode(values, uniform_like(values[:, schema.modelled], generator) - 0.5)
         if (gappy := x.isnan().any(1)).any():
-            mixture = self.mixture.mapped(transform.inverse_matrix, torch.zeros(()))
+            mixture = over_columns(self.mixture, transform)
             w = fill_once(mixture, transform.columnwise(x[gappy])[0], generator)
             x[gappy] = transform.columnwise_inverse(w)
         return x

@@ -113,6 +113,10 @@ class Column:
             values = values.clamp(self.low, self.high)
         return values + 0.0  # no negative zero
 
+    def settled(self, values: Tensor) -> Tensor:
+        """The same, but an atom stays where it is, on the grid or not."""
+        return torch.where(self.at_atom(values), values, self.snap(values))
+
     def allows(self, values: Tensor) -> Tensor:
         whole = values == values.round() if self.kind == "integer" else True
         return (self.is_split | ((values >= self.low) & (values <= self.high))) & whole

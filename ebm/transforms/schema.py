@@ -166,7 +166,7 @@ class Schema:
                 cells, unit = values[:, j], self.cell_types[j].unit
                 if column.is_split and self.temporal(j):
                     cells = (cells / unit).round() * unit
-                values[:, j] = torch.where(column.at_atom(cells), cells, column.snap(cells))
+                values[:, j] = column.settled(cells)
         for j, column in self._derived:
             if j < len(self.columns) and not column.is_split:
                 values[:, j] = column.snap(self._derive(column, values))
