@@ -136,3 +136,18 @@ def test_no_bound_or_knot_shows_one_row(random):
     comb[0] = 3.5
     slopes = Relief.fit(comb.double()).forward(torch.linspace(3.3, 3.7, 81).double()[:, None])[1]
     assert slopes.diff(dim=0).abs().max() < 0.1
+
+
+def test_the_foot_of_a_slope_is_no_bound_but_the_end_of_a_range_is(random):
+    foot = np.r_[np.linspace(1.6, 1.76, 11), np.linspace(1.78, 2.3, 90), random.uniform(3, 5, 170)]
+    assert recognition.numeric("a", torch.tensor(foot.round(2))).low < 1
+    days = torch.tensor(random.integers(1, 366, 600)).double()
+    assert recognition.numeric("a", days).high == days.max()
+
+
+def test_two_heaps_make_no_grid():
+    others = (
+        [2.64] * 7 + [11.52] * 4 + [12.5, 5.54, 6.12] * 2 + [8.4, 16.26, 9.5, 24.02, 18.9, 4.75]
+    )
+    tolls = torch.tensor([0.0] * 6000 + [5.76] * 330 + others, dtype=torch.float64)
+    assert torch.equal(recognition.numeric("tolls", tolls).settled(tolls), tolls)

@@ -126,12 +126,12 @@ class Column:
             return f"computed from {', '.join(self.formula)}" if self.formula else "constant"
         if self.kind == "categorical":
             return "binary" if len(self.categories) == 2 else f"{len(self.categories)} categories"
-        parts = [f"rounded to {self.step:.6g}" if self.kind == "rounded" else self.kind]
+        parts = [f"rounded to {self.step:.3g}" if self.kind == "rounded" else self.kind]
         positive = 0 < self.low <= self.step or (self.low > 0 and not self.step and not self.atoms)
         if math.isfinite(self.low):
             parts.append("positive" if positive else f"at least {self.low:.6g}")
         if math.isfinite(self.high):
             parts.append(f"at most {self.high:.6g}")
         if len(self.atoms) > 3:
-            return ", ".join([*parts, f"heaped at {len(self.atoms)} values"])
+            return ", ".join([*parts, f"with {len(self.atoms)} heaps"])
         return ", ".join(parts + [f"heaped at {atom:.6g}" for atom in self.atoms])

@@ -110,7 +110,9 @@ def _grid(distinct: Tensor, counts: Tensor) -> float | None:
         on_grid = (offsets - offsets.round()).abs() < GRID_TOLERANCE
         # A value that many rows share is no stray: snapping would turn it into another.
         strays = counts[ranked[1:]][~on_grid]
-        if strays.sum() <= (1 - ON_GRID_SHARE) * rows and not (strays > STRAY_SHARE * rows).any():
+        holds = strays.sum() <= (1 - ON_GRID_SHARE) * rows and (strays <= STRAY_SHARE * rows).all()
+        # Some grid runs through any few heaps, so with only a few, most values must be on it.
+        if holds and (on_grid.sum() >= FEW_LEVELS or on_grid.double().mean() > 0.5):
             return step
     return None
 
@@ -135,8 +137,9 @@ def _atoms(distinct: Tensor, counts: Tensor, step: float) -> list[float]:
 def _fills_its_end(distances: Tensor, step: float) -> bool:
     """Whether a short grid, such as the days of a year, is as full at this end as anywhere."""
     span = float(distances.max())
-    near = int((distances <= span / 20).sum())
-    return span < 1000 * step and near >= max(2 * FEWEST_POOLED, len(distances) / 30)
+    near, behind = (int((distances <= share * span).sum()) for share in (0.05, 0.1))
+    is_full = near >= max(2 * FEWEST_POOLED, len(distances) / 30)
+    return span < 1000 * step and is_full and near >= behind / 3  # not the foot of a steep slope
 
 
 def _atom_width(values: Tensor, step: float) -> float:
