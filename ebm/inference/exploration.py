@@ -35,6 +35,8 @@ def explore(
     priors: Sequence[tuple[float, TablePrior]], others: EnergyFunction | None, dim: int
 ) -> Exploration:
     """For the energy Σ weight · prior + others. The heaviest prior lends its ladder."""
+    if others is None and [weight for weight, _ in priors] == [1]:
+        return _as_trained(priors[0][1])
     generator = generator_for(0, "exploration")
     ranked = sorted(priors, key=lambda term: -term[0])
     rest: list[tuple[float, EnergyFunction]] = [(1.0, others)] if others else []
@@ -64,6 +66,12 @@ def explore(
     return Exploration(
         Target(whitened, HeavyTailed(mixture)), mixture, lambda u: rows(mean + u.double() @ root)
     )
+
+
+def _as_trained(prior: TablePrior) -> Exploration:
+    """A model on its own, or a slice of it, already has its proposal."""
+    mixture, energy = prior.conditional.mixture, prior.over_z(prior.latent.network.sigma)
+    return Exploration(Target(energy, HeavyTailed(mixture)), mixture, lambda z: prior.rows(z)[0])
 
 
 def _gaussians(scales: Tensor, dim: int) -> Mixture:
