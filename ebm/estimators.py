@@ -21,7 +21,7 @@ from ebm import catalog
 from ebm.data.interpreting import Interpreted, conform, interpret
 from ebm.data.preparing import split_frame
 from ebm.data.spelling import Speller
-from ebm.data.splits import calibration_rows
+from ebm.data.splits import Splits, calibration_rows
 from ebm.errors import EBMError
 from ebm.frames import as_frame, in_native_types, is_foreign_table
 from ebm.io.format import Format
@@ -37,6 +37,14 @@ def seed_of(random_state: Any) -> int:
     if isinstance(random_state, int | np.integer):
         return int(random_state)
     return int(check_random_state(random_state).randint(2**31))
+
+
+def interpreted(X: Any) -> Interpreted:
+    """A DataFrame, or an array of floats whose rows are flattened."""
+    if isinstance(X, pd.DataFrame):
+        return interpret(X.reset_index(drop=True), Format(), {})
+    frame = pd.DataFrame(X.reshape(len(X), -1), columns=Schema.of_shape(X.shape[1:]).names)
+    return Interpreted(frame, {}, {}, [])
 
 
 def _resolved(group: str, value: Any) -> Any:
@@ -124,13 +132,15 @@ class EnergyEstimator(BaseEstimator):
         fit.run(module, accelerator=self.accelerator, enable_progress_bar=self.verbose)
         return fit.finish(module)
 
+    def _account_for(self, X: Any, read: Interpreted, splits: Splits) -> None:
+        """An array's columns match by position, so none of them may be left out."""
+        if splits.left_out and not isinstance(X, pd.DataFrame):
+            raise EBMError(f"These columns hold too few values: {', '.join(splits.left_out)}.")
+        self.left_out_ = read.left_out | splits.left_out
+        self.notes_ = [*read.notes, *splits.notes]
+
     def _fit(self, X: Any, sample_weight: Any, calibration_share: float = 0.0) -> None:
-        X = self._checked(X, reset=True)
-        if isinstance(X, pd.DataFrame):
-            read = interpret(X.reset_index(drop=True), Format(), {})
-        else:
-            names = Schema.of_shape(X.shape[1:]).names
-            read = Interpreted(pd.DataFrame(X.reshape(len(X), -1), columns=names), {}, {}, [])
+        read = interpreted(X := self._checked(X, reset=True))
         weights = _check_sample_weight(
             sample_weight, read.frame, dtype=np.float64, ensure_non_negative=True
         )
@@ -148,11 +158,8 @@ class EnergyEstimator(BaseEstimator):
             types=read.types,
             schema=Schema.of_shape(X.shape[1:]) if X.ndim > 2 else None,
         )
-        if splits.left_out and not isinstance(X, pd.DataFrame):
-            raise EBMError(f"These columns hold too few values: {', '.join(splits.left_out)}.")
+        self._account_for(X, read, splits)
         self.density_ = self._trained(splits, anchor=self.anchor, rough=bool(calibration_share))
-        self.left_out_ = read.left_out | splits.left_out
-        self.notes_ = [*read.notes, *splits.notes]
         self.density_.schema = replace(splits.schema, named=isinstance(X, pd.DataFrame))
 
 

@@ -8,14 +8,11 @@ import pandas as pd
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array, check_consistent_length
 
-from ebm.data.interpreting import interpret
 from ebm.data.preparing import split_frame
 from ebm.data.targets import TargetSplits, with_targets
 from ebm.errors import EBMError
-from ebm.estimators import EnergyEstimator, seed_of
-from ebm.io.format import Format
+from ebm.estimators import EnergyEstimator, interpreted, seed_of
 from ebm.training.recipe import Optimization
-from ebm.transforms.schema import Schema
 
 
 class Regressor(RegressorMixin, EnergyEstimator):
@@ -60,23 +57,18 @@ class Regressor(RegressorMixin, EnergyEstimator):
         return tags
 
     def _splits(self, X: Any, y: np.ndarray, seed: int) -> TargetSplits:
-        if named := isinstance(X, pd.DataFrame):
-            frame, left_out, types, notes = interpret(X.reset_index(drop=True), Format(), {})
-        elif X.ndim == 2:
-            schema = Schema.of_shape(X.shape[1:])
-            frame, left_out, notes = pd.DataFrame(X, columns=schema.names), {}, []
-            types = schema.types
-        else:
+        if X.ndim != 2:
             raise EBMError(f"X must have shape (rows, columns), not {X.shape}.")
+        read, named = interpreted(X), isinstance(X, pd.DataFrame)
         stem = "y"
-        while any(str(name).startswith(stem) for name in frame.columns):
+        while any(str(name).startswith(stem) for name in read.frame.columns):
             stem = f"_{stem}"
         targets = {f"{stem}{j + 1}": cells for j, cells in enumerate(y.reshape(len(y), -1).T)}
         kinds = dict.fromkeys(targets, "rounded")  # numbers, however few their values
-        table = split_frame(frame.assign(**targets), seed, kinds, test_rows=0, types=types)
-        self.left_out_, self.notes_ = left_out | table.left_out, [*notes, *table.notes]
-        if table.left_out and not named:
-            raise EBMError(f"These columns hold too few values: {', '.join(table.left_out)}.")
+        table = split_frame(
+            read.frame.assign(**targets), seed, kinds, test_rows=0, types=read.types
+        )
+        self._account_for(X, read, table)
         splits = with_targets(table, list(targets), kinds)
         given, described = replace(splits.given, named=named), replace(splits.targets, named=False)
         return replace(splits, given=given, targets=described)

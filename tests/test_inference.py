@@ -115,3 +115,16 @@ def test_a_flag_column_does_not_hide_rows_of_another_population():
     strange = x[600:] + np.array([5, 5, 5, 5, 0])
     usual = np.quantile(model.outlier_score(x[500:600]), 0.95)
     assert np.mean(model.outlier_score(strange) > usual) > 0.9
+
+
+def test_a_slice_of_the_energy_is_the_conditional_times_the_marginal(density):
+    rest = density.as_energy().given({"a": 12.0})
+    assert rest.log_z().value == pytest.approx(stats.norm(10, 2).logpdf(12), abs=0.02)
+    b = rest.sample(4000, seed=0)[:, 0]
+    assert (b.mean(), b.std()) == pytest.approx((CONDITIONAL_MEAN, CONDITIONAL_STD), abs=0.04)
+
+
+@pytest.mark.parametrize(("a", "is_far"), [(15.0, False), (120.0, True)])
+def test_a_condition_far_beyond_the_data_is_named(density, caplog, a, is_far):
+    density.sample(2, seed=0, given={"a": a})
+    assert ("The given a is far beyond" in caplog.text) == is_far

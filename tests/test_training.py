@@ -11,6 +11,7 @@ from ebm.data.images import digits
 from ebm.data.toys import toy
 from ebm.errors import EBMError
 from ebm.losses import ExactScoreMatching, FixedNoise, NoiseLadder, NoNoise
+from ebm.training import fit
 from ebm.training.optimizer import Optimizer
 from ebm.training.plan import Plan, build
 
@@ -115,3 +116,8 @@ def test_divergence_is_an_error():
 
     with pytest.raises(EBMError, match="diverged"):
         trained(toy("moons", 300), 30, Exploding, noise=NoNoise())
+
+
+def test_a_misspelt_trainer_setting_is_named():
+    with pytest.raises(EBMError, match=r"trainer\.max_step\. Did you mean trainer\.max_steps"):
+        fit.make_trainer(max_step=3)

@@ -61,6 +61,7 @@ def compare(model: Density, splits: Splits, baselines: Baselines, seed: int) -> 
     found |= _pairs_and_gaps(model, splits, test, samples, seed) | {
         "log_z": dataclasses.asdict(log_z),
         "rows": {"train": len(splits.train), "validation": len(splits.val), "test": len(test)},
+        "incomplete_test_rows": len(splits.test) - len(test),
         "settings": {"ebm": latent.setting} | baselines.settings,
     }
     return Comparison(found, log_probs, samples)

@@ -215,7 +215,7 @@ def category_pairs(splits: Splits, samples: Tensor) -> Figure | None:
     schema, real, common = splits.schema, splits.train.values[: 10 * POINTS], {}
     for j in fidelity.categorical(schema, real):
         values, counts = real[:, j][real[:, j].isfinite()].unique(return_counts=True)
-        common[j] = values[counts.argsort(descending=True)[:MOST_CATEGORIES]]
+        common[j] = values[counts.argsort(descending=True)[:MOST_CATEGORIES]].sort().values
 
     def shares(rows: Tensor, i: int, j: int) -> Tensor:
         first, second = ((rows[:, k, None] == common[k]).double() for k in (i, j))

@@ -57,6 +57,8 @@ def at_a_glance(metrics: dict[str, Any]) -> list[str]:
         f"{metrics['rows']['test']:,} others. The line above compares how probable it and the "
         "usual methods find those rows: a lead of 0.1 nats makes a row about 10% more probable."
     ]
+    if skipped := metrics["incomplete_test_rows"]:
+        lines[0] += f" Test rows with a gap or a new category ({skipped:,}) are not counted."
     if "classifier_accuracy" in metrics:
         lines.append(
             f"Shown a real row or a sample, a classifier says which it is "

@@ -28,6 +28,7 @@ from ebm.transforms.transform import Transform
 CHUNK_VALUES = 2**22
 BLENDED_HEAVY_SHARE = 0.1
 FARTHEST_WARPED = 4.5  # standard deviations, which a Gaussian passes 7 times in a million
+FAR_CONDITION = 6.0  # likewise
 
 
 def over_columns(mixture: Mixture, transform: Transform) -> Mixture:
@@ -127,6 +128,11 @@ class Latent(_Axes):
         expected = self.transform.columnwise(self.filled_centrally(given))[0].abs()
         limits = torch.maximum(FARTHEST_WARPED * spreads, expected + 2 * spreads)
         return x[(self.transform.columnwise(x)[0].abs() <= limits).all(1)]
+
+    def far_cells(self, x: Tensor) -> Tensor:
+        """Those far beyond the training rows of their column."""
+        spreads = self.column_mixture.moments()[1].diagonal().sqrt()
+        return self.transform.columnwise(x)[0].abs() > FAR_CONDITION * spreads
 
     def log_weights(self, w: Tensor) -> Tensor:
         """log(exp(−E) / column_mixture), at draws of the latter."""

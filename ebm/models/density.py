@@ -1,5 +1,6 @@
 """A trained model of a table, as users call it."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from ebm.samplers.strategies import Sampler
 from ebm.tensors import generator_for, in_chunks, sample_count
 from ebm.transforms.conversion import given_values
 from ebm.transforms.schema import Schema, find_columns
+
+log = logging.getLogger(__name__)
 
 CHUNK_ROWS, CHUNK_VALUES = 8192, 2**19
 MOST_LISTED_VALUES = 12
@@ -209,6 +212,12 @@ class Density:
                 raise EBMError(
                     f"{np.asarray(value).item()!r} is not a value of {column.name!r} "
                     f"({known or column.describe()}).{where}"
+                )
+        if typed and isinstance(self.latent, Latent):
+            for j in self.latent.far_cells(self.schema.encode(values))[0].nonzero()[:, 0]:
+                name = self.schema.axes[j].name
+                log.warning(
+                    "The given %s is far beyond the training rows; samples are a guess.", name
                 )
         return values
 

@@ -1,10 +1,12 @@
 """From a module that is ready to a trained model."""
 
 import copy
+import inspect
 import logging
 import math
 import tempfile
 from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import Any
 
 import lightning
@@ -53,6 +55,10 @@ def make_trainer(
     """The run folder's checkpoints and events, and the progress bar, come from our callbacks."""
     for name in sorted(options.keys() & REFUSED.keys()):
         raise EBMError(f"trainer.{name} cannot be set: {REFUSED[name]}.")
+    known = [*inspect.signature(lightning.Trainer).parameters]
+    for name in sorted(options.keys() - known):
+        hints = [f" Did you mean trainer.{near}?" for near in get_close_matches(name, known, 1)]
+        raise EBMError(f"There is no setting trainer.{name}.{''.join(hints)}")
     saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
     options = {"enable_model_summary": False, "logger": False} | layout(options)
     options |= {"enable_checkpointing": saves, "enable_progress_bar": False, "max_epochs": -1}
