@@ -73,9 +73,10 @@ def em_step(
         joint = coefficients @ features
         peak = joint.amax(0)
         # After the shift float32 is exact enough, and the clamp avoids slow denormals.
-        posterior = joint.sub_(peak).float().clamp_(min=-60).softmax(0)
-        total += float((peak - posterior.amax(0).log()) @ weights)
-        sums.addmm_(posterior.double().mul_(weights), features.T)
+        shares = joint.sub_(peak).float().clamp_(min=-60).exp_()
+        totals = shares.sum(0).double()
+        total += float((peak + totals.log()) @ weights)
+        sums.addmm_(joint.copy_(shares).mul_(weights / totals), features.T)
     return statistics.maximise(sums, ridge), total / float(statistics.weights.sum())
 
 
@@ -93,17 +94,18 @@ def initial_mixture(
         gaps = torch.minimum(gaps, distances) if len(centres) else distances
         centres = torch.cat([centres, seed])
 
-    def membership(rows: Tensor, row_weights: Tensor) -> Tensor:
-        nearest = torch.addmm(centres.square().sum(1), rows, centres.T, alpha=-2).argmin(1)
-        return torch.nn.functional.one_hot(nearest, size).T * row_weights
+    def cell_sums(rows: Tensor, terms: Tensor) -> Tensor:
+        """Of `terms`, over the `rows` that are nearest to each centre."""
+        nearest = torch.addmm(centres.square().sum(1), rows, centres.T, alpha=-2).min(1).indices
+        return terms.new_zeros(len(terms), size).index_add_(1, nearest, terms).T
 
+    weighted = torch.cat([weights[None], x.T * weights])
     for _ in range(10):
-        cells = membership(x, weights)
-        mass = cells.sum(1, keepdim=True)
-        centres = torch.where(mass > 0, cells @ x / mass, centres)
+        mass, totals = cell_sums(x, weighted).tensor_split([1], 1)
+        centres = torch.where(mass > 0, totals / mass, centres)
     sums = x.new_zeros(size, 1 + x.shape[1] + statistics.pairs.shape[1])
     for features, row_weights in statistics.chunks():
-        sums.addmm_(membership(features[1 : x.shape[1] + 1].T, row_weights), features.T)
+        sums += cell_sums(features[1 : x.shape[1] + 1].T, features * row_weights)
     return statistics.maximise(sums, ridge)
 
 
