@@ -5,6 +5,8 @@ but runs at under half of oneDNN's rate on AMD's, so there large single products
 choice rests on shapes and processor features, never on timing, so that a seed repeats.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -23,12 +25,16 @@ def _recording() -> bool:
     return torch.is_grad_enabled() or torch.compiler.is_compiling()
 
 
-def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """It records no gradient. It copies an `x` that is not contiguous, but no transposed weight."""
+def _by_onednn(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
+    """x Wᵀ + plus, with no gradient. It copies an `x` that is not contiguous, but not a Wᵀ."""
     # For a slice of a matrix, oneDNN falls back to a loop that is a hundred times slower.
     dense = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
-    found: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, dense, bias, "none", [], "")
-    return found
+    operator = torch.ops.mkldnn._linear_pointwise
+    if plus is None or plus.ndim == 1:
+        return cast(Tensor, operator.default(x, dense, plus, "none", [], ""))
+    if plus.shape[1:] == (x.shape[1], weight.shape[0]):
+        return cast(Tensor, operator.binary(x, plus, dense, None, "add"))
+    return _by_onednn(x, dense).add_(plus)
 
 
 def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
@@ -38,8 +44,7 @@ def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
             recorded: Tensor = _recorded_product(a, b)
             return recorded if plus is None else recorded + plus
     elif _suits_onednn(a, b.shape[2], SMALLEST_PRODUCT):
-        found = _by_onednn(a, b[0].T)
-        return found if plus is None else found.add_(plus)
+        return _by_onednn(a, b[0].T, plus)
     return torch.bmm(a, b) if plus is None else torch.baddbmm(plus, a, b)
 
 

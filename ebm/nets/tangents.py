@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ebm.products import product
 
-CHUNK_VALUES = 2**18
+CHUNK_VALUES = 2**19
 # Beyond this, the adjoint repeats each chunk's sweep, a fifth slower, so that memory stays flat.
 MOST_KEPT_VALUES = 2**25
 
@@ -40,8 +40,8 @@ def _over_directions(x: Tensor | None) -> Tensor:
 
 
 def _mapped(matrix: Tensor, tangents: Tensor, plus: Tensor | None = None) -> Tensor:
-    found = product(matrix, tangents.flatten(2)).unflatten(2, tangents.shape[2:])
-    return found if plus is None else found.add_(plus)
+    flat = product(matrix, tangents.flatten(2), None if plus is None else plus.flatten(2))
+    return flat.view(*flat.shape[:2], *tangents.shape[2:])
 
 
 def _outer_sum(left: Tensor, right: Tensor, plus: Tensor | None) -> Tensor:
@@ -68,7 +68,7 @@ class Tangents:
         for weight, slope in zip(self.hidden, self.slopes[1:], strict=True):
             inner.append(_mapped(weight, outer[-1]))
             outer.append(torch.addcmul(outer[-1], slope, inner[-1]))
-        return inner, outer, _mapped(self.ends.head, outer[-1], offset)
+        return inner, outer, _mapped(self.ends.head, outer[-1]).add_(offset)
 
     def sweep(self) -> tuple[list[Tensor], Tensor]:
         """Σ żₗ² over directions for each layer, and the head's sum for each row."""
