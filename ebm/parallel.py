@@ -15,14 +15,24 @@ Result = TypeVar("Result")
 MOST_WORKERS = 8  # beyond which they mostly wait for Python's lock
 
 
+def _as_here(work: Callable[..., Result]) -> Callable[..., Result]:
+    """With the caller's gradient modes, which each thread has its own of."""
+    inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    def there(*arguments: object) -> Result:
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad):
+            return work(*arguments)
+
+    return there
+
+
 @contextmanager
 def _pool(workers: int, threads_each: int) -> Iterator[ThreadPoolExecutor]:
-    threads, grad = torch.get_num_threads(), torch.is_grad_enabled()
+    threads = torch.get_num_threads()
 
     def start() -> None:
         torch.get_num_threads()  # a thread's first call would otherwise undo the next line
         torch.set_num_threads(threads_each)
-        torch.set_grad_enabled(grad)
 
     pool = ThreadPoolExecutor(workers, initializer=start)
     try:
@@ -38,7 +48,7 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> list[
     if (workers := min(threads, len(items), MOST_WORKERS)) < 2:
         return [work(item) for item in items]
     with _pool(workers, threads // workers) as pool:
-        return list(pool.map(work, items))
+        return list(pool.map(_as_here(work), items))
 
 
 @contextmanager
@@ -52,4 +62,4 @@ def second_thread() -> Iterator[Callable[[Callable[[], Result]], Callable[[], Re
         return
     with _pool(1, threads // 2) as pool:
         torch.set_num_threads(threads - threads // 2)
-        yield lambda work: pool.submit(work).result
+        yield lambda work: pool.submit(_as_here(work)).result
