@@ -28,13 +28,13 @@ def _recording() -> bool:
 def _by_onednn(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
     """x Wᵀ + plus, with no gradient. It copies an `x` that is not contiguous, but not a Wᵀ."""
     # For a slice of a matrix, oneDNN falls back to a loop that is a hundred times slower.
-    dense = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
+    whole = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
     operator = torch.ops.mkldnn._linear_pointwise
     if plus is None or plus.ndim == 1:
-        return cast(Tensor, operator.default(x, dense, plus, "none", [], ""))
+        return cast(Tensor, operator.default(x, whole, plus, "none", [], ""))
     if plus.shape[1:] == (x.shape[1], weight.shape[0]):
-        return cast(Tensor, operator.binary(x, plus, dense, None, "add"))
-    return _by_onednn(x, dense).add_(plus)
+        return cast(Tensor, operator.binary(x, plus, whole, None, "add"))
+    return _by_onednn(x, whole).add_(plus)
 
 
 def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
@@ -61,6 +61,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _recording() and _suits_onednn(x, weight.shape[1], SMALLEST_PRODUCT):
         return _by_onednn(x, weight[0], None if bias is None else bias[0, 0])
     return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias, x, weight.mT)
+
+
+def dense(x: Tensor, weight: Tensor) -> Tensor:
+    """x W, for x (..., in) and W (in, out), with a gradient at oneDNN's rate too.
+
+    torch sends a 1×1 convolution there, if it has 16 images or more.
+    """
+    rows = x.numel() // len(weight)
+    if rows % 16 or not _suits_onednn(x[None], weight.shape[1], SMALLEST_RECORDED_PRODUCT):
+        return x @ weight
+    images = x.reshape(16, -1, 1, len(weight)).permute(0, 3, 1, 2)
+    filtered = torch.nn.functional.conv2d(images, weight.T[..., None, None])
+    return filtered.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 # As an operator of its own, it has a gradient, and the compiler cannot send it to MKL.

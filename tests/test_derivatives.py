@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from ebm import products
 from ebm.derivatives import axes, by_autograd, derivatives, has_sweeps, laplacian
 from ebm.distributions.mixture import Mixture
 from ebm.errors import EBMError
@@ -247,3 +248,17 @@ def test_each_output_of_the_sweeps_can_be_differentiated_alone(dim, part):
         for found in (laplacian(net, x), by_autograd(net, x, None, axes(x), False))
     ]
     torch.testing.assert_close(*pair)
+
+
+@pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
+@pytest.mark.parametrize(
+    "multiply",
+    [products.dense, lambda x, w: products.product(x, w[None])],
+    ids=["dense", "product"],
+)
+def test_large_recorded_products_and_their_gradients(monkeypatch, onednn, multiply):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", onednn)
+    factors = [torch.randn(size).requires_grad_() for size in ((1, 2048, 128), (128, 96))]
+    results = multiply(*factors), torch.matmul(*factors)
+    pair = [(each, *torch.autograd.grad(each.sin().sum(), factors)) for each in results]
+    torch.testing.assert_close(*pair, rtol=1e-3, atol=0.01)

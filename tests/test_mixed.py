@@ -12,7 +12,13 @@ from hypothesis import strategies as st
 
 import ebm
 from ebm.data.arrays import make_splits
+from ebm.data.preparing import split_frame
+from ebm.distributions import binned_training
 from ebm.evaluation import fidelity
+from ebm.evaluation.baselines import Baselines
+from ebm.inference.outliers import CellRule
+from ebm.training import fit
+from ebm.training.plan import Plan, build
 from ebm.transforms import recognition
 from ebm.transforms.bins import Bins
 
@@ -208,3 +214,17 @@ def test_rows_of_another_population_stand_out_though_their_cells_agree():
 
     model = fitted(patients(400, 2))
     assert (model.p_value(patients(200, 8)) <= 0.05).mean() > 0.95
+
+
+def test_one_leave_one_out_network_serves_a_whole_run(monkeypatch, random):
+    kinds = random.choice(["ash", "elm", "oak"], 300)
+    frame = pd.DataFrame({"kind": kinds, "x": random.normal(size=300) + (kinds == "oak")})
+    splits = split_frame(frame.mask(random.random(frame.shape) < 0.1), 0)
+    fits, original = [], binned_training.fit_network
+    monkeypatch.setattr(
+        binned_training, "fit_network", lambda *given: fits.append(given[2]) or original(*given)
+    )
+    fit.run(module := build(splits, Plan(max_steps=2, transform="whiten")))
+    Baselines.fit(splits, module.problem.preprocessing.transform, 0)
+    assert isinstance(fit.finish(module).outliers, CellRule)
+    assert sorted(fits) == [False, False, True]

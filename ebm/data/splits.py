@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -58,9 +59,9 @@ class Splits:
     def kind(self) -> str:
         return "binary" if self.schema.is_binary else "real"
 
-    @property
+    @cached_property
     def examples(self) -> Examples:
-        return Examples(self.train.values, self.train.weights, self.val.values)
+        return Examples.of(self.schema, self.train.values, self.train.weights, self.val.values)
 
     def fingerprint(self) -> str:
         """Changes if the data do."""

@@ -1,7 +1,8 @@
 """Fit the discrete networks of a table."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,68 +16,85 @@ from ebm.transforms.robust import FEWEST_POOLED
 from ebm.transforms.schema import Schema
 
 MOST_ROWS, FILLS, FILLING_ROUNDS = 100_000, 4, 4
+FEW_GAPPY_ROWS, EFFORT_FOR_FEW = 0.03, 0.15  # below that share, rough draws in the gaps will do
 MOST_PARENTS, FEWEST_CONFIRMATIONS = 30, 30
 
 
-class Examples(NamedTuple):
+@dataclass(frozen=True)
+class Examples:
     """Values of all the schema's variables."""
 
+    schema: Schema
     train: Tensor
     weights: Tensor
     held_out: Tensor
+    _fitted: dict[float, BinnedModel] = field(default_factory=dict, init=False, compare=False)
 
-    def capped(self) -> "Examples":
-        return Examples(*(each[:MOST_ROWS] for each in self))
+    @classmethod
+    def of(cls, schema: Schema, train: Tensor, weights: Tensor, held_out: Tensor) -> "Examples":
+        return cls(schema, train[:MOST_ROWS], weights[:MOST_ROWS], held_out[:MOST_ROWS])
+
+    @cached_property
+    def binning(self) -> Binning:
+        order, variables = self.schema.modelled + self.schema.discrete, self.schema.variables
+        return Binning(
+            order, [Bins.fit(variables[j], self.train[:, j], self.weights) for j in order]
+        )
+
+    @cached_property
+    def cells(self) -> tuple[Cells, Cells]:
+        train, held_out = (self.binning.cells(self.schema, x) for x in (self.train, self.held_out))
+        return train, held_out
+
+    @cached_property
+    def variables(self) -> list[Classes]:
+        return _classes(self.schema, self.binning, *self.cells)
+
+    def leave_one_out(self, effort: float = 1.0) -> BinnedModel:
+        """p(each variable | all the others), which needs no cell to be filled.
+
+        It is kept, since the discrete term, its baseline and the outlier score may all want it.
+        """
+        if effort not in self._fitted:
+            (train, held_out), generator = self.cells, generator_for(0, "leave one out")
+            network = fit_network(
+                self.variables, 0, True, train, self.weights, held_out, generator, effort
+            )
+            self._fitted[effort] = BinnedModel(self.binning, network, [])
+        return self._fitted[effort]
 
 
-def fit_discrete_term(
-    schema: Schema, examples: Examples, filled: Examples, seed: int
-) -> BinnedModel | None:
+def fit_discrete_term(examples: Examples, filled: Examples, seed: int) -> BinnedModel | None:
     """p(discrete variables, gaps | axes); None for a table that has neither.
 
     `filled` has draws in the gaps on axes. They know nothing of any discrete variable, so they
     serve only if there is none.
     """
+    schema = examples.schema
     counts = examples.train[:, : len(schema.columns)].isnan().sum(0)
     gappy = (counts >= FEWEST_POOLED).nonzero()[:, 0].tolist()
     if not schema.discrete and not gappy:
         return None
-    flags = [rows[:MOST_ROWS, gappy].isnan().long() for rows in (examples.train, examples.held_out)]
-    examples = (examples if schema.discrete else filled).capped()
-    binning, network = _fit_in_order(schema, examples, len(schema.modelled), flags, seed)
-    return BinnedModel(binning, network, gappy)
+    flags = [rows[:, gappy].isnan().long() for rows in (examples.train, examples.held_out)]
+    examples = examples if schema.discrete else filled
+    network = _fit_in_order(examples, len(schema.modelled), flags, seed)
+    return BinnedModel(examples.binning, network, gappy)
 
 
-def fit_without_energy(schema: Schema, examples: Examples, seed: int) -> BinnedModel:
+def fit_without_energy(examples: Examples, seed: int) -> BinnedModel:
     """The baseline: every variable binned, and given those before it."""
-    flags = [rows[:MOST_ROWS, :0].long() for rows in (examples.train, examples.held_out)]
-    return BinnedModel(*_fit_in_order(schema, examples.capped(), 0, flags, seed), [])
-
-
-def fit_leave_one_out(schema: Schema, examples: Examples, seed: int) -> BinnedModel:
-    """p(each variable | all the others), which needs no cell to be filled."""
-    examples, generator = examples.capped(), generator_for(seed, "leave one out")
-    binning = _binning(schema, examples)
-    train, held_out = (binning.cells(schema, rows) for rows in (examples.train, examples.held_out))
-    variables = _classes(schema, binning, train, held_out)
-    network = fit_network(variables, 0, True, train, examples.weights, held_out, generator)
-    return BinnedModel(binning, network, [])
-
-
-def _binning(schema: Schema, examples: Examples) -> Binning:
-    order = schema.modelled + schema.discrete
-    bins = [Bins.fit(schema.variables[j], examples.train[:, j], examples.weights) for j in order]
-    return Binning(order, bins)
+    flags = [rows[:, :0].long() for rows in (examples.train, examples.held_out)]
+    return BinnedModel(examples.binning, _fit_in_order(examples, 0, flags, seed), [])
 
 
 def _fit_in_order(
-    schema: Schema, examples: Examples, first: int, flags: list[Tensor], seed: int
-) -> tuple[Binning, DiscreteNetwork]:
-    binning, generator = _binning(schema, examples), generator_for(seed, "discrete")
-    parts = [binning.cells(schema, rows) for rows in (examples.train, examples.held_out)]
-    variables, weights = _classes(schema, binning, *parts), examples.weights
-    if (parts[0].bins < 0).sum() >= FEWEST_POOLED:
-        filler = fit_leave_one_out(schema, examples, seed).network
+    examples: Examples, first: int, flags: list[Tensor], seed: int
+) -> DiscreteNetwork:
+    binning, generator = examples.binning, generator_for(seed, "discrete")
+    parts, variables, weights = [*examples.cells], [*examples.variables], examples.weights
+    if (empty := parts[0].bins < 0).sum() >= FEWEST_POOLED:
+        are_few = empty.any(1).double().mean() < FEW_GAPPY_ROWS
+        filler = examples.leave_one_out(EFFORT_FOR_FEW if are_few else 1.0).network
         repeats = max(1, min(FILLS, MOST_ROWS // len(weights)))
         parts[0] = parts[0].take(rows := torch.arange(len(weights)).repeat(repeats))
         flags[0], weights = flags[0][rows], weights[rows]
@@ -88,7 +106,7 @@ def _fit_in_order(
         Cells(*(torch.cat([each, more], 1) for each in cells))
         for cells, more in zip(parts, flags, strict=True)
     )
-    return binning, fit_network(variables, first, False, train, weights, held_out, generator)
+    return fit_network(variables, first, False, train, weights, held_out, generator)
 
 
 def _filled(

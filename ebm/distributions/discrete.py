@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ebm.products import dense
+
 RAMPS, MOST_SUMMED_BY_PRODUCT = 24, 100
 FORBIDDEN = 16.0  # nats against a class that a lookup rules out
 
@@ -166,7 +168,7 @@ class DiscreteNetwork:
     def _hidden(self, known: Tensor, shifts: Tensor, kept: Tensor | None = None) -> Tensor:
         hidden = functional.silu(known + shifts[0])
         hidden = hidden if kept is None else hidden * kept
-        return hidden + functional.silu(hidden @ self.weights["hidden"] + shifts[1])
+        return hidden + functional.silu(dense(hidden, self.weights["hidden"]) + shifts[1])
 
     def _ruled_out(self, j: int, bins: Tensor, size: int) -> Tensor | None:
         variable = self.variables[j]

@@ -29,10 +29,12 @@ def fit_network(
     weights: Tensor,
     held_out: Cells,
     generator: torch.Generator,
+    effort: float = 1.0,  # a share of the usual steps
 ) -> DiscreteNetwork:
     network = DiscreteNetwork.untrained(variables, first, leave_one_out, WIDTH, generator)
-    steps = min(MOST_STEPS, 100 + MOST_EPOCHS * len(weights) // BATCH)
-    steps = min(steps, max(FEWEST_STEPS, MOST_VARIABLE_STEPS // len(variables)))
+    steps = 100 + MOST_EPOCHS * len(weights) // BATCH
+    affordable = min(MOST_STEPS, MOST_VARIABLE_STEPS // len(variables))
+    steps = min(steps, max(FEWEST_STEPS, round(effort * affordable)))
     average = {name: weight.clone() for name, weight in network.weights.items()}
     trained = [weight.requires_grad_() for weight in network.weights.values()]
     optimizer = torch.optim.AdamW(trained, RATE, (0.9, 0.99), weight_decay=WEIGHT_DECAY, fused=True)

@@ -1,8 +1,11 @@
 """The baselines, tuned on the same splits as the energy."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from operator import itemgetter
+from functools import partial
+from operator import call, itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,13 +46,15 @@ class Baseline:
         return f"{self.model.bins_} bins"
 
 
-def _fit_on_axes(splits: Splits, transform: Transform, seed: int) -> dict[str, Baseline]:
+Fit = tuple[float, str, Baseline]  # with its validation score and its name
+
+
+def _trials_on_axes(splits: Splits, transform: Transform, seed: int) -> list[Callable[[], Fit]]:
     """Each baseline on linearly scaled rows and, if that differs, behind the energy's transform."""
     train = splits.train.take(slice(MOST_ROWS))
     standardized, whitened = (Transform.fit(train.x, kind) for kind in ("standardize", "whiten"))
 
-    def fit(trial: tuple[str, GMM | KDE | Histogram, Transform]) -> tuple[float, str, Baseline]:
-        name, model, behind = trial
+    def fit(name: str, model: GMM | KDE | Histogram, behind: Transform) -> Fit:
         fitted = model.fit(behind.forward(train.x)[0], behind.forward(splits.val.x)[0])
         baseline = Baseline(fitted, behind)
         return splits.val.mean(baseline.log_prob(splits.val.x)), name, baseline
@@ -66,7 +71,11 @@ def _fit_on_axes(splits: Splits, transform: Transform, seed: int) -> dict[str, B
     if transform.warp or transform.support:
         trials.insert(0, ("gmm_transformed", GMM(random_state=seed), transform))
         trials.append(("kde_transformed", KDE(), transform))
-    best = {name: each for _, name, each in sorted(side_by_side(fit, trials), key=itemgetter(0))}
+    return [partial(fit, *trial) for trial in trials]
+
+
+def _best_of_each(fits: list[Fit]) -> dict[str, Baseline]:
+    best = {name: each for _, name, each in sorted(fits, key=itemgetter(0))}
     plain = {name: best[name] for name in ("gmm", "kde", "histogram") if name in best}
     return plain | {
         f"{name}_transformed": best.get(f"{name}_transformed", best[name])
@@ -96,8 +105,12 @@ class Baselines:
             return cls(splits, _fit_on_bits(splits, seed), None)
         schema = splits.schema
         wanted = schema.discrete and len(schema.modelled) <= MOST_BINNED_AXES
-        binned = fit_without_energy(schema, splits.examples, seed) if wanted else None
-        return cls(splits, _fit_on_axes(splits, transform, seed), binned)
+        jobs: list[Callable[[], Any]] = [
+            lambda: fit_without_energy(splits.examples, seed) if wanted else None,
+            *_trials_on_axes(splits, transform, seed),
+        ]
+        binned, *fits = side_by_side(call, jobs)
+        return cls(splits, _best_of_each(fits), binned)
 
     @property
     def distinct(self) -> dict[str, Baseline]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ebm.distributions.binned import BinnedModel
-from ebm.distributions.binned_training import Examples, fit_leave_one_out
+from ebm.distributions.binned_training import Examples
 from ebm.distributions.discrete_training import cell_log_probs
 from ebm.inference.completion import Joint
 from ebm.inference.conformal import UNSEEN_PENALTY, Conformal, without_outliers
@@ -141,11 +141,11 @@ class CellRule(OutlierRule):
     slope: float = 0.0
 
     @classmethod
-    def fit(cls, joint: Joint, ordinary: Tensor, held_out: int) -> "CellRule":
-        train, held = ordinary[held_out:], ordinary[:held_out]
-        conditionals = fit_leave_one_out(
-            joint.schema, Examples(train, torch.ones_like(train[:, 0]), held), 0
-        )
+    def fit(cls, joint: Joint, ordinary: Tensor, examples: Examples | None) -> "CellRule":
+        if examples is None:
+            held, train = ordinary.tensor_split([len(ordinary) // 8 + 1])
+            examples = Examples.of(joint.schema, train, torch.ones_like(train[:, 0]), held)
+        conditionals, held = examples.leave_one_out(), examples.held_out
         rule = cls(torch.empty(0), conditionals, len(ordinary) + 2, NumberRule.fit(joint, ordinary))
         measures = (rule.scores, rule.whole_rows.strangeness)
         usual = torch.stack([measure(joint, held[:REFERENCE_ROWS]) for measure in measures])
@@ -190,11 +190,11 @@ class CellRule(OutlierRule):
 
 
 def fit_outlier_rule(
-    joint: Joint, ordinary: Tensor, held_out: int, untouched: Tensor
+    joint: Joint, ordinary: Tensor, untouched: Tensor, examples: Examples | None
 ) -> OutlierRule:
     schema, rule = joint.schema, OutlierRule(torch.empty(0))
     if any(_is_nominal(schema.variables[j]) for j in schema.discrete):
-        rule = CellRule.fit(joint, ordinary, held_out or len(ordinary) // 8 + 1)
+        rule = CellRule.fit(joint, ordinary, examples)
     elif isinstance(joint.latent, Latent):
         rule = NumberRule.fit(joint, ordinary)
     return replace(rule, calibration=without_outliers(rule.scores(joint, untouched)))

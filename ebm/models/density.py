@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ebm.distributions.binned import BinnedModel
+from ebm.distributions.binned_training import Examples
 from ebm.energy import Energy
 from ebm.errors import EBMError, NormalizerError
 from ebm.frames import as_frame
@@ -225,13 +226,15 @@ class Density:
     def outlier_rule(self) -> OutlierRule:
         return calibrated(self.outliers)
 
-    def calibrate(self, ordinary: Tensor, untouched: Tensor, held_out: int = 0) -> None:
+    def calibrate(
+        self, ordinary: Tensor, untouched: Tensor, examples: Examples | None = None
+    ) -> None:
         """Set up outlier scores from `ordinary` values, and p-values from `untouched` ones.
 
-        The first `held_out` of the ordinary rows were not trained on.
+        `examples` are the ordinary rows as training split them.
         """
         ordinary, untouched = map(self.schema.expanded, (ordinary, untouched))
-        self.outliers = fit_outlier_rule(self.joint, ordinary, held_out, untouched)
+        self.outliers = fit_outlier_rule(self.joint, ordinary, untouched, examples)
 
     def outlier_score(self, x: Any) -> np.ndarray:
         """Higher is stranger."""

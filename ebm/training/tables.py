@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ebm.data.splits import Rows, Splits, filled_values, log_rest
 from ebm.distributions.bernoulli import BitMixture
 from ebm.distributions.binned import BinnedModel
-from ebm.distributions.binned_training import fit_discrete_term
+from ebm.distributions.binned_training import Examples, fit_discrete_term
 from ebm.distributions.fitting import fit_bit_mixture, fit_transformed_mixture
 from ebm.distributions.mixture import Mixture
 from ebm.distributions.proposal import HeavyTailed
@@ -24,6 +24,7 @@ from ebm.losses import NoiseLadder, NonNegativeScoreMatching
 from ebm.losses.objective import Objective
 from ebm.models.density import Density
 from ebm.nets.network_energy import NetworkEnergy, Wall
+from ebm.parallel import second_thread
 from ebm.samplers import MALA, WithPairs
 from ebm.tensors import generator_for, in_chunks, uniform_like
 from ebm.training.blending import blended
@@ -105,7 +106,7 @@ class _Table:
         splits = self.splits
         if len(splits.test):
             ordinary = torch.cat([splits.val.values, splits.train.values])
-            model.calibrate(ordinary, splits.test.values, len(splits.val))
+            model.calibrate(ordinary, splits.test.values, splits.examples)
 
 
 @dataclass
@@ -124,8 +125,12 @@ class RealProblem(_Table):
             usual = ("isotropic",) if splits.schema.shape else CANDIDATES
             ranks = rank_maps(splits.schema, splits.train.values, splits.train.weights)
             kinds = usual if kind == "auto" else (kind,)
-            fitted = fit_transformed_mixture(*rows, kinds, seed, *weights, ranks)
-            return Preprocessing(*fitted, _discrete_term(splits, seed))
+            survey = partial(fit_transformed_mixture, *rows, kinds, seed, *weights, ranks)
+            if not splits.schema.discrete:  # there is little or nothing for a second core
+                return Preprocessing(*survey(), _discrete_term(splits, seed))
+            with second_thread() as aside:
+                discrete = aside(partial(_discrete_term, splits, seed))
+                return Preprocessing(*survey(), discrete())
         if kind not in ("auto", "none"):
             raise EBMError(f"transform={kind} would move the edge that loss=nonnegative relies on.")
         support = _support(splits, loss, scaled=kind == "auto")
@@ -235,8 +240,8 @@ class RealProblem(_Table):
 
 def _discrete_term(splits: Splits, seed: int) -> BinnedModel | None:
     train, val = (filled_values(splits.schema, rows) for rows in (splits.train, splits.val))
-    filled = splits.examples._replace(train=train, held_out=val)
-    return fit_discrete_term(splits.schema, splits.examples, filled, seed)
+    filled = Examples.of(splits.schema, train, splits.train.weights, val)
+    return fit_discrete_term(splits.examples, filled, seed)
 
 
 def _support(splits: Splits, loss: NonNegativeScoreMatching, scaled: bool) -> Support:
