@@ -216,7 +216,8 @@ def test_rows_of_another_population_stand_out_though_their_cells_agree():
     assert (model.p_value(patients(200, 8)) <= 0.05).mean() > 0.95
 
 
-def test_one_leave_one_out_network_serves_a_whole_run(monkeypatch, random):
+def test_one_leave_one_out_network_serves_a_whole_run(monkeypatch):
+    random = np.random.default_rng(0)
     kinds = random.choice(["ash", "elm", "oak"], 300)
     frame = pd.DataFrame({"kind": kinds, "x": random.normal(size=300) + (kinds == "oak")})
     splits = split_frame(frame.mask(random.random(frame.shape) < 0.1), 0)

@@ -2,7 +2,6 @@
 
 import sys
 
-import ebm
 from ebm.cli import console
 from ebm.cli.help import help_text
 from ebm.errors import EBMError
@@ -35,7 +34,9 @@ def main(command: str | None = None, arguments: list[str] | None = None) -> None
             print(USAGE)
             return
         if arguments[0] == "--version":
-            print(f"ebm {ebm.__version__}")
+            from importlib.metadata import version  # slow, and --help should not wait for it
+
+            print(f"ebm {version('ebm')}")
             return
         command, *arguments = arguments
     try:
