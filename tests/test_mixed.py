@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import ebm
 from ebm.data.arrays import make_splits
 from ebm.data.preparing import split_frame
-from ebm.distributions import binned_training
+from ebm.distributions import binned_training, discrete_training
 from ebm.evaluation import fidelity
 from ebm.evaluation.baselines import Baselines
 from ebm.inference.outliers import CellRule
@@ -229,3 +229,16 @@ def test_one_leave_one_out_network_serves_a_whole_run(monkeypatch):
     Baselines.fit(splits, module.problem.preprocessing.transform, 0)
     assert isinstance(fit.finish(module).outliers, CellRule)
     assert sorted(fits) == [False, False, True]
+
+
+def test_a_small_table_keeps_apart_the_categories_that_never_meet(monkeypatch):
+    random = np.random.default_rng(0)
+    species = random.choice(["a", "b", "c"], 300)
+    anywhere = random.choice(["north", "south", "west"], 300)
+    island = np.select([species == "b", species == "c"], ["north", "south"], anywhere)
+    splits = split_frame(pd.DataFrame({"x": random.normal(size=300), "s": species, "i": island}), 0)
+    monkeypatch.setattr(discrete_training, "RATE", 0.0)  # as if it had stopped before learning
+    model = binned_training.fit_discrete_term(splits.examples, splits.examples, 0)
+    blank = splits.train.values.repeat(10, 1).index_fill(1, torch.tensor([1, 2]), torch.nan)
+    drawn = model.drawn(splits.schema, blank, torch.Generator().manual_seed(0))
+    assert fidelity.unseen_pairs(splits.schema, splits.train.values, drawn)[0] < 0.015

@@ -1,8 +1,10 @@
 """Fit the discrete networks of a table."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ from ebm.transforms.schema import Schema
 MOST_ROWS, FILLS, FILLING_ROUNDS = 100_000, 4, 4
 FEW_GAPPY_ROWS, EFFORT_FOR_FEW = 0.03, 0.15  # below that share, rough draws in the gaps will do
 MOST_PARENTS, FEWEST_CONFIRMATIONS = 30, 30
+SMALLEST_UNMET_SHARE = 0.02  # of the rows, were the two variables independent
 
 
 @dataclass(frozen=True)
@@ -145,18 +148,26 @@ def _classes(schema: Schema, binning: Binning, train: Cells, held_out: Cells) ->
         )
         ranks = torch.cat([ranks * math.nan if column.categories else ranks, ties * math.nan])
         own = torch.cat([bins.single, ties > 0])
-        lookup = _lookup(known, place, binning) if j in schema.discrete and not column.ties else ()
-        found.append(Classes(torch.cat([bins.masses, ties]).log(), ranks.float(), own, *lookup))
+        classes = Classes(torch.cat([bins.masses, ties]).log(), ranks.float(), own)
+        if j in schema.discrete and not column.ties:
+            rule = _lookup(known, place, binning) or _unmet(train.bins, place, binning)
+            classes = replace(classes, **rule)
+        found.append(classes)
     return found
 
 
-def _lookup(cells: Tensor, place: int, binning: Binning) -> tuple[int, Tensor] | tuple[()]:
-    """An earlier variable that fixes this one on every row, far beyond chance, and how."""
-    size = len(binning.bins[place])
+def _with_parents(cells: Tensor, place: int, binning: Binning) -> Iterator[tuple[int, Tensor]]:
+    """Each earlier variable that has values of its own, and the rows' pairs of it and this one."""
     parents = [k for k in range(place) if binning.bins[k].single.sum() >= 2]
     for parent in parents[-MOST_PARENTS:]:
         pairs = cells[:, [parent, place]]
-        pairs = pairs[(pairs >= 0).all(1)]
+        yield parent, pairs[(pairs >= 0).all(1)]
+
+
+def _lookup(cells: Tensor, place: int, binning: Binning) -> dict[str, Any]:
+    """An earlier variable that fixes this one on every row, far beyond chance, and how."""
+    size = len(binning.bins[place])
+    for parent, pairs in _with_parents(cells, place, binning):
         distinct = (pairs[:, 0] * size + pairs[:, 1]).unique()
         keys, agreeing = distinct // size, float(binning.bins[place].masses.square().sum())
         confirmations = (len(pairs) - len(distinct)) * (1 - agreeing)
@@ -164,5 +175,25 @@ def _lookup(cells: Tensor, place: int, binning: Binning) -> tuple[int, Tensor] |
             lookup = torch.full((len(binning.bins[parent]),), -1).index_put(
                 (keys,), distinct % size
             )
-            return parent, lookup.masked_fill(~binning.bins[parent].single, -1)
-    return ()
+            return {
+                "parent": parent,
+                "lookup": lookup.masked_fill(~binning.bins[parent].single, -1),
+            }
+    return {}
+
+
+def _unmet(cells: Tensor, place: int, binning: Binning) -> dict[str, Any]:
+    """The earlier variable with most pairs that never occur, though chance would make them often.
+
+    On a small table the network starts to overfit the numbers before it has learnt these.
+    """
+    own, found, most = binning.bins[place], {}, SMALLEST_UNMET_SHARE
+    for parent, pairs in _with_parents(cells, place, binning):
+        other = binning.bins[parent]
+        counts = (pairs[:, 0] * len(own) + pairs[:, 1]).bincount(minlength=len(other) * len(own))
+        counts = counts.view(len(other), len(own)).float()
+        expected = counts.sum(1, keepdim=True) * counts.sum(0) / len(pairs)
+        unmet = (counts == 0) & (expected >= FEWEST_POOLED) & other.single[:, None] & own.single
+        if (share := float(expected[unmet].sum() / len(pairs))) > most:
+            found, most = {"parent": parent, "penalties": (4 * expected * unmet).log1p()}, share
+    return found

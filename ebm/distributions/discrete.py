@@ -30,6 +30,8 @@ class Classes:
     # If another variable fixes this one: which, and the class for each of its own (−1: unknown).
     parent: int = -1
     lookup: Tensor | None = None
+    # Or, if that one only rules some classes out: the nats against each, for each of its own.
+    penalties: Tensor | None = None
 
 
 class Cells(NamedTuple):
@@ -172,6 +174,9 @@ class DiscreteNetwork:
 
     def _ruled_out(self, j: int, bins: Tensor, size: int) -> Tensor | None:
         variable = self.variables[j]
+        if variable.penalties is not None:
+            padding = (0, size - variable.penalties.shape[1], 0, 1)
+            return functional.pad(variable.penalties, padding)[bins[:, variable.parent]]
         if variable.lookup is None:
             return None
         fixed = functional.pad(variable.lookup, (0, 1), value=-1)[bins[:, variable.parent], None]
