@@ -246,10 +246,12 @@ def flow():
     import zuko
 
     import ebm
+    import ebm.estimators
+    import ebm.training.fit  # imports are outside both clocks
     from ebm.transforms.transform import Transform
 
     train, test = magic_rows()
-    for steps in (200, 400, 800, 1600):
+    for steps in (100, 200, 400, 800, 1600):
         fitted, ours = timed(
             partial(ebm.DensityEstimator(max_steps=steps, anchor=True, random_state=0).fit, train)
         )
@@ -282,7 +284,7 @@ def overhead():
     from ebm.training import fit, plan
     from ebm.training.callbacks import Checkpoints, TensorBoardEvents
 
-    module = plan.build(toy("spirals"), plan.Plan(device=DEVICE))
+    module = plan.build(toy("spirals"), plan.Plan(device=DEVICE, anchor=False))
     net, steps = copy.deepcopy(module.net).to(DEVICE), module.schedule.steps
     rows, optimizer = (
         module.problem.rows.to(DEVICE),
@@ -309,7 +311,7 @@ def overhead():
             real = timed(lambda: fit.run(module, callbacks, accelerator=DEVICE))[1]
     plain = before + timed(bare)[1]
     note = f"{real / plain - 1:+.0%}, with validation, checkpoints and TensorBoard"
-    row("A step of the default run", real / steps, plain / steps, "a bare loop", note=note)
+    row("A step with anchor=false", real / steps, plain / steps, "a bare loop", note=note)
 
 
 def commands():
@@ -319,9 +321,8 @@ def commands():
 
     with tempfile.TemporaryDirectory() as folder:
         run, rows = f"{folder}/run", f"{folder}/rows.csv"
-        print(
-            f"\nThe default command: {seconds(SCRIPTS / 'train.py', f'out={run}', repeats=1):.1f} s"
-        )
+        training = SCRIPTS / "train.py", "model=mlp", "loss=ssm", f"out={run}"
+        print(f"\nThe default command: {seconds(*training, repeats=1):.1f} s")
         installed, base = Path(sys.executable).with_name("ebm"), seconds("-c", "import torch")
         print(f"`ebm --help`: {seconds(installed, '--help'):.2f} s; `import torch`: {base:.2f} s")
         for n in (10, 100_000):
