@@ -119,8 +119,12 @@ class _Recomputed(torch.autograd.Function):
         return sum(ctx.curvature(ctx.x, chunk) for chunk in ctx.chunks)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, cotangent: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise EBMError(
+                "The exact loss on so many values keeps no graph for create_graph=True; "
+                "use fewer rows, or the sliced loss."
+            )
         inputs = [ctx.x.clone().requires_grad_(), *ctx.trained]
         totals = [torch.zeros_like(each) for each in inputs]
         for chunk in ctx.chunks:

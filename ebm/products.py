@@ -10,6 +10,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from ebm.tensors import is_transformed
+
 _IS_AMD = torch.cpu.get_capabilities().get("sse4a", False)  # Intel never took up these instructions
 PREFERS_ONEDNN = _IS_AMD and torch.backends.mkldnn.is_available()
 # Multiplications below which oneDNN's cost per call outweighs its rate, without and with autograd.
@@ -18,7 +20,7 @@ SMALLEST_PRODUCT, SMALLEST_RECORDED_PRODUCT = 2**19 + 2**18, 2**24
 
 def _suits_onednn(x: Tensor, columns: int, smallest: int) -> bool:
     large = PREFERS_ONEDNN and x.numel() * columns >= smallest and x.shape[0] == 1
-    return large and x.is_cpu and x.dtype == torch.float32
+    return large and x.is_cpu and x.dtype == torch.float32 and not is_transformed()
 
 
 def _recording() -> bool:

@@ -6,7 +6,7 @@ import math
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from numbers import Integral
 from typing import Any, TypeVar, cast
 
@@ -77,6 +77,18 @@ def reseed(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(int(seed))
     if device is not None and device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(int(seed))
+
+
+def is_transformed() -> bool:
+    """Under torch.func or forward-mode AD, derivatives flow whatever `requires_grad` says."""
+    return torch.autograd.forward_ad._current_level >= 0 or (
+        torch._C._are_functorch_transforms_active()
+    )
+
+
+def recording_if_needed(x: Tensor) -> AbstractContextManager[Any]:
+    """For a function of `x` alone, which runs sooner without a graph."""
+    return torch.set_grad_enabled(torch.is_grad_enabled() and (x.requires_grad or is_transformed()))
 
 
 def is_count(value: object, least: int = 1) -> bool:

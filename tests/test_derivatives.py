@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from helpers import Conditioned, Plain, scrambled
@@ -5,14 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from ebm import products
+from ebm import catalog, products
 from ebm.derivatives import axes, by_autograd, derivatives, has_sweeps, laplacian
 from ebm.distributions.mixture import Mixture
+from ebm.distributions.proposal import HeavyTailed
 from ebm.errors import EBMError
 from ebm.losses import ExactScoreMatching, SlicedScoreMatching
 from ebm.nets import MLP, Conv, tangents
 from ebm.nets.anchored import Anchored
+from ebm.nets.blend import Blend
 from ebm.nets.inspection import check_network
+from ebm.nets.network_energy import NetworkEnergy, Wall
 
 
 def outputs_and_gradients(path, net, x, sigma, directions):
@@ -262,3 +267,64 @@ def test_large_recorded_products_and_their_gradients(monkeypatch, onednn, multip
     results = multiply(*factors), torch.matmul(*factors)
     pair = [(each, *torch.autograd.grad(each.sin().sum(), factors)) for each in results]
     torch.testing.assert_close(*pair, rtol=1e-3, atol=0.01)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_forward_mode_passes_through_large_products(monkeypatch, mode):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", torch.backends.mkldnn.is_available())
+    net, (x, v) = scrambled(MLP(10), 0.1), torch.randn(2, 1024, 10)
+    means = torch.randn(80, 10).double()
+    mixture = Mixture(means[:, 0].softmax(0), means, torch.eye(10).double().repeat(80, 1, 1))
+    level = NetworkEnergy(net, 0.1, True, Wall.around(x))
+    for function in (net, Blend(level, HeavyTailed(mixture), 0.5, math.inf)):
+        expected = (derivatives(function, x).gradient * v).sum(1)
+        with mode():
+            found = torch.func.jvp(function, (x,), (v,))[1]
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["exact", "ssm", "dsm"])
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: MLP(3, 5, 3, 2), (3,)),
+        (lambda: MLP(7, 5, 2), (7,)),
+        (lambda: Conv((1, 4, 4), (2, 2, 2, 2), dense=3), (1, 4, 4)),
+    ],
+    ids=["members", "wide", "conv"],
+)
+def test_a_loss_can_be_differentiated_twice(name, make, shape):
+    net, x = scrambled(make()).double(), torch.randn(4, *shape).double().requires_grad_()
+    inputs, pair = [x, *net.parameters()], []
+    for path in (net, lambda x, sigma: net(x, sigma)):
+        torch.manual_seed(0)
+        loss = catalog.named("loss", name)()(path, x)
+        first = torch.autograd.grad(loss, inputs, create_graph=True, materialize_grads=True)
+        penalised = loss + sum(each.square().sum() for each in first)
+        pair.append(torch.autograd.grad(penalised, inputs, materialize_grads=True))
+    torch.testing.assert_close(*pair)
+
+
+def test_directions_get_their_gradient():
+    net, x = scrambled(MLP(3, 5, 2)).double(), torch.randn(4, 3).double()
+    v = torch.randn(2, 4, 3).double().requires_grad_()
+    assert torch.autograd.gradcheck(lambda v: derivatives(net, x, None, v).curvature, v)
+
+
+@pytest.mark.parametrize(("rows", "members"), [(16, 1), (512, 1), (1024, 2)])
+def test_autocast_leaves_the_mlps_losses_as_they_are(rows, members):
+    net, x, pair = scrambled(MLP(10, members=members), 0.1), torch.randn(rows, 10), []
+    for enabled in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled):
+            pair.append(torch.autograd.grad(ExactScoreMatching()(net, x), [*net.parameters()]))
+    torch.testing.assert_close(*pair)
+
+
+def test_the_mlp_names_rows_that_do_not_suit_it():
+    net, x = MLP(4), torch.randn(8, 4)
+    for wrong in (x[:, :2], x.double()):
+        with pytest.raises(EBMError, match=r"rows of 4 values in torch\.float32"):
+            ExactScoreMatching()(net, wrong)
+    with pytest.raises(EBMError, match="without a context"):
+        net(x, context=x)
+    assert torch.equal(net(x, torch.ones(8, 1)), net(x, 1.0))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ebm.errors import EBMError
 from ebm.products import linear
-from ebm.tensors import in_chunks, normal_like
+from ebm.tensors import in_chunks, normal_like, recording_if_needed
 
 CHUNK_VALUES = 2**20
 MOST_GATHERED_AXES = 12  # beyond this, a product for each component beats a matrix for each row
@@ -76,7 +76,7 @@ class Mixture:
     def standardised(self, x: Tensor) -> Tensor:
         """Lₖ⁻¹(x − μₖ) in the precision of x: (n, d, K), so that a sum over d is vectorised."""
         centre, weight, bias = self._whitening[x.dtype]
-        with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
+        with recording_if_needed(x):
             return linear((x - centre)[None], weight, bias)[0].unflatten(1, self.means.T.shape)
 
     def unstandardised(self, gradient: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ class Mixture:
             linear_part = (means.square() * precisions).sum(0) - 2 * rows @ (means * precisions)
             return torch.addmm(linear_part, rows.square(), precisions).clamp(min=0).to(x)
         offsets = self.standardised(x)
-        return (offsets.square() if offsets.requires_grad else offsets.mul_(offsets)).sum(1)
+        return offsets.square_().sum(1)
 
     def log_joint(self, x: Tensor) -> Tensor:
         """log p(x, k): (n, K)."""

@@ -126,10 +126,9 @@ class _Sloped(torch.autograd.Function):
         return torch.ops.aten.silu_backward(g, z)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         g, z = ctx.saved_tensors
-        on_g = torch.ops.aten.silu_backward(cotangent, z)
+        on_g = _Sloped.apply(cotangent, z)
         return on_g, _bent(cotangent, on_g, z).mul_(g).sum_to_size(z.shape)
 
 

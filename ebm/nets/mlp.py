@@ -70,8 +70,15 @@ class MLP(nn.Module):
         self, y: Tensor, sigma: Tensor | float | None, context: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """a₀ and the factors (1 + σ²/k²)^−½, with the rows last. The first turns y into u."""
+        if y.numel() != len(y) * self.dim or y.dtype.itemsize > self.first.dtype.itemsize:
+            raise EBMError(
+                f"This MLP takes rows of {self.dim} values in {self.first.dtype}, "
+                f"not {tuple(y.shape)} in {y.dtype}."
+            )
+        if context is not None and not self.takes_context:
+            raise EBMError("This MLP was built without a context; give it context=SIZE.")
         # A number is filled in on the device: copying it there would wait for the device.
-        sigma = sigma.to(y) if isinstance(sigma, Tensor) else y.new_full((), sigma or 0.0)
+        sigma = sigma.to(y).flatten() if isinstance(sigma, Tensor) else y.new_full((), sigma or 0.0)
         factors = (self.knees * sigma.square()).add_(1).rsqrt().expand(-1, len(y))
         inputs = [factors[0] * y.reshape(len(y), self.dim).T, (2 * factors).sub_(1)]
         if self.takes_context:
@@ -119,7 +126,7 @@ class MLP(nn.Module):
         return self._gather(value, dealt)
 
     def values(self, y: Tensor, sigma: Tensor | float | None = None) -> Tensor:
-        """`forward`, with a quicker backward pass that cannot be differentiated again."""
+        """`forward` by the sweeps, whose backward pass is quicker."""
         dealt = self._dealt(len(y))
         a = self._deal(self._inputs(y, sigma, None)[0], dealt)
         return self._gather(swept(0, a, None, *self._layers(), [])[0], dealt)

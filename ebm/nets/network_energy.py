@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ebm.derivatives import Derivatives, derivatives, energy
 from ebm.nets import built_in
 from ebm.operations import Composed
-from ebm.tensors import in_chunks
+from ebm.tensors import in_chunks, recording_if_needed
 from ebm.transforms.support import Chart
 from ebm.transforms.transform import isotropic_moments
 
@@ -92,7 +92,7 @@ class NetworkEnergy:
         return energy(self.net, *self.inputs(y), self.context).to(y) + self.wall(y)[0].to(y)
 
     def __call__(self, y: Tensor) -> Tensor:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and y.requires_grad):
+        with recording_if_needed(y):
             return in_chunks(self._value, y, CHUNK_ROWS) if len(y) else y[:, 0]
 
     @torch.no_grad()

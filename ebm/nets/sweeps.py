@@ -13,6 +13,9 @@ backwards. Tensors are (members, units, rows): with the rows last, a weight's gr
 that needs no transposed copy.
 """
 
+import itertools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -21,6 +24,7 @@ from torch.nn.functional import pad
 
 from ebm.nets.tangents import Ends, Tangents
 from ebm.products import product, transposed
+from ebm.tensors import is_transformed
 
 # r can cancel u and s can fall linearly; this fixed quadratic keeps exp(−E) integrable regardless.
 EPSILON = 0.02
@@ -187,26 +191,60 @@ class Sweeps:
         return []
 
 
+def _run(
+    order: int, layers: int, a: Tensor, v: Tensor | None, *parameters: Tensor
+) -> tuple[Sweeps, tuple[Tensor, ...]]:
+    """Parameters are the weights, the biases and any ends."""
+    sweeps, biases = Sweeps(list(parameters[:layers])), list(parameters[layers : 2 * layers])
+    with _in_full_precision(a):
+        return sweeps, sweeps.run(order, a, v, biases, list(parameters[2 * layers :]))
+
+
+def _in_full_precision(x: Tensor) -> AbstractContextManager[Any]:
+    device = x.device.type
+    if torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return nullcontext()
+
+
 class _Node(torch.autograd.Function):
-    """The sweeps as one node of the graph. Parameters are the weights, the biases and any ends."""
+    """The sweeps as one node of the graph."""
 
     @staticmethod
-    def forward(
-        ctx: Any, order: int, layers: int, a: Tensor, v: Tensor | None, *parameters: Tensor
-    ) -> Any:
-        weights, biases = list(parameters[:layers]), list(parameters[layers : 2 * layers])
-        ctx.sweeps = Sweeps(weights)
-        ctx.save_for_backward(*weights)
+    def forward(ctx: Any, order: int, layers: int, *inputs: Any) -> Any:
+        ctx.sizes = order, layers
+        ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        return ctx.sweeps.run(order, a, v, biases, list(parameters[2 * layers :]))
+        ctx.sweeps, found = _run(order, layers, *inputs)
+        return found
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        _ = ctx.saved_tensors  # raises if a weight has changed since the forward pass
-        on_a, on_parameters = ctx.sweeps.adjoint(ctx.needs_input_grad[2], *cotangents)
-        wanted = len(ctx.needs_input_grad) - 4  # ends get nothing if the curvature went unused
-        return None, None, on_a, None, *on_parameters, *[None] * (wanted - len(on_parameters))
+        inputs = ctx.saved_tensors
+        if all(each is None for each in cotangents):
+            return (None,) * len(ctx.needs_input_grad)
+        with _in_full_precision(inputs[0]):
+            if torch.is_grad_enabled() or ctx.needs_input_grad[3]:
+                return None, None, *_recorded_adjoint(ctx.sizes, inputs, cotangents)
+            on_a, on_parameters = ctx.sweeps.adjoint(ctx.needs_input_grad[2], *cotangents)
+        unused_ends = len(inputs) - 2 - len(on_parameters)
+        return None, None, on_a, None, *on_parameters, *[None] * unused_ends
+
+
+def _recorded_adjoint(
+    sizes: tuple[int, int], inputs: Sequence[Any], cotangents: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """By autograd, for a gradient that will be differentiated again, or one for the directions."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, so that the share of a weight leaves out that of the ends made from it.
+        views: list[Any] = [each if each is None else each.view_as(each) for each in inputs]
+        pairs = zip(_run(*sizes, *views)[1], cotangents, strict=True)
+        outputs, weights = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
+    wanted = [each is not None and each.requires_grad for each in views]
+    sources = [*itertools.compress(views, wanted)]
+    found = iter(torch.autograd.grad(outputs, sources, weights, None, again, allow_unused=True))
+    return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
 def swept(
@@ -217,7 +255,8 @@ def swept(
     biases: list[Tensor],
     ends: list[Tensor],
 ) -> tuple[Tensor, ...]:
-    """`Sweeps.run`, with a gradient if autograd records. The compiler derives its own adjoint."""
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        return cast(tuple, _Node.apply(order, len(weights), a, v, *weights, *biases, *ends))
-    return Sweeps(weights).run(order, a, v, biases, ends)
+    """`Sweeps.run`, with a gradient. The compiler and torch.func derive their own adjoints."""
+    arguments: Any = order, len(weights), a, v, *weights, *biases, *ends
+    if torch.is_grad_enabled() and not (torch.compiler.is_compiling() or is_transformed()):
+        return cast(tuple, _Node.apply(*arguments))
+    return _run(*arguments)[1]
