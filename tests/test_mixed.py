@@ -242,3 +242,14 @@ def test_a_small_table_keeps_apart_the_categories_that_never_meet(monkeypatch):
     blank = splits.train.values.repeat(10, 1).index_fill(1, torch.tensor([1, 2]), torch.nan)
     drawn = model.drawn(splits.schema, blank, torch.Generator().manual_seed(0))
     assert fidelity.unseen_pairs(splits.schema, splits.train.values, drawn)[0] < 0.015
+
+
+@pytest.mark.parametrize(("fewest_rows", "finds_cells"), [(100, True), (5000, False)])
+def test_a_large_table_of_numeric_codes_is_scored_by_its_cells(
+    monkeypatch, fewest_rows, finds_cells
+):
+    monkeypatch.setattr("ebm.inference.outliers.MANY_ROWS", fewest_rows)
+    random = np.random.default_rng(0)
+    rows = np.c_[random.normal(size=300), random.integers(5, size=(300, 2))]
+    detector = ebm.OutlierDetector(max_steps=2, transform_kind="whiten", random_state=0).fit(rows)
+    assert isinstance(detector.density_.outliers, CellRule) == finds_cells

@@ -20,7 +20,7 @@ from ebm.transforms.robust import tame_std
 
 VIEW_WEIGHTS = (1.0, 1.0, 2.0)
 MOST_GROUPED_ROWS, NEAREST_GROUPS = 10_240, 2
-REFERENCE_ROWS = 2000
+REFERENCE_ROWS, MANY_ROWS = 2000, 5000
 CHUNK_ROWS = 512  # each is compared with every group
 WILD_SHARE = 0.1  # of wrong cells, which are not merely another row's
 
@@ -193,7 +193,9 @@ def fit_outlier_rule(
     joint: Joint, ordinary: Tensor, untouched: Tensor, examples: Examples | None
 ) -> OutlierRule:
     schema, rule = joint.schema, OutlierRule(torch.empty(0))
-    if any(_is_nominal(schema.variables[j]) for j in schema.discrete):
+    # Codes often come as numbers. Their conditionals beat distances only if learnt from many rows.
+    are_codes = len(schema.discrete) > len(schema.modelled) and len(ordinary) >= MANY_ROWS
+    if are_codes or any(_is_nominal(schema.variables[j]) for j in schema.discrete):
         rule = CellRule.fit(joint, ordinary, examples)
     elif isinstance(joint.latent, Latent):
         rule = NumberRule.fit(joint, ordinary)
