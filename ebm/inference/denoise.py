@@ -58,7 +58,7 @@ def denoise(joint: Joint, values: Tensor, sigma: Tensor) -> Tensor:
     def estimate(numbers: Tensor) -> None:
         draw = partial(_posterior_draws, joint, sigma)
         for rows, draws, log_weights in joint.in_rounds(draw, variables[numbers], rounds):
-            means = (log_weights.softmax(1)[:, None] @ draws)[:, 0]
+            means = (joint.weights_for_means(log_weights)[:, None] @ draws)[:, 0]
             clean[numbers[rows]] = means[:, : values.shape[1]]
 
     side_by_side(estimate, torch.arange(len(values)).split(CHUNK_ROWS))
