@@ -26,9 +26,10 @@ class Pairs(nn.Module):
 
     def forward(self, x, sigma):
         shrink = (1 + sigma[:, None] ** 2).rsqrt()
-        inputs = torch.stack([2 * bonds(x) * shrink - 3, shrink.expand(-1, 3)], 2)
+        sharpness = 1 / (0.1 + sigma[:, None] ** 2)  # noise softens a stiff bond soonest
+        inputs = torch.stack([2 * bonds(x) * shrink - 3, (sharpness / 5).expand(-1, 3)], 2)
         trap = x.mean(1).square().sum(1) / (2 + 2 * sigma**2 / 3)
-        return 4 * self.pair(inputs).sum((1, 2)) + trap
+        return ((1 + sharpness) * self.pair(inputs)[..., 0]).sum(1) + trap
 
 
 torch.manual_seed(0)

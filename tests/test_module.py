@@ -55,6 +55,7 @@ def test_the_example_of_particles_keeps_their_symmetry():
     assert found["lengths"].mean() == pytest.approx(
         found["bonds"](found["rows"]).mean().item(), abs=0.06
     )
+    assert found["lengths"].std() == pytest.approx(0.22, abs=0.07)
     turned = rows.flip(1) @ torch.tensor([[0.6, 0.8], [-0.8, 0.6]])
     np.testing.assert_allclose(model.energy(turned), model.energy(rows), atol=1e-3)
     assert model.as_energy().score(rows).shape == rows.shape
