@@ -23,7 +23,6 @@ ROUNDS: Rounds = ((64, 16.0), (256, 0.0))
 DISCRETE_ROUNDS: Rounds = ((128, 8.0), (1024, 4.0), (8192, 0.0))
 CHUNK_VALUES, CELL_POINTS = 2**22, 8
 NEARNESS = 0.2  # how close a draw must come to an observed total, in its standard deviations
-FLATTENING = 5.0  # the effective number of draws at which log weights would be halved
 OFF_GRID_PENALTY = 8.0  # nats
 
 
@@ -96,16 +95,6 @@ class Joint:
                     if not again.all():
                         yield rows[~again], draws[~again], log_weights[~again]
             pending = torch.cat(short)
-
-    def weights_for_means(self, log_weights: Tensor) -> Tensor:
-        """Where they only correct a close proposal, uneven weights are flattened a little.
-
-        That removes more noise than it adds bias, and fades as the draws grow in worth.
-        """
-        weights = log_weights.softmax(1)
-        if self.schema.discrete:
-            return weights
-        return (log_weights / (1 + FLATTENING * weights.square().sum(1, keepdim=True))).softmax(1)
 
     def log_axes(self, values: Tensor) -> Tensor:
         """log p + log Z of the observed cells that lie on axes."""

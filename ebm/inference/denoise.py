@@ -25,6 +25,7 @@ DISCRETE_ROUNDS = ((256, 40.0), (1024, 0.0))  # discrete cells only weigh the dr
 CHUNK_ROWS = 192
 SITE_CELLS, SITE_REACH = 64, 4.0  # the latter in standard deviations of the noise
 LOOSENING = 0.9  # sites are made a little wide, which keeps the weights bounded
+FLATTENING = 5.0  # the effective number of draws at which log weights would be halved
 PINNED = 1e12  # the precision of a cell that has no noise
 
 
@@ -58,11 +59,17 @@ def denoise(joint: Joint, values: Tensor, sigma: Tensor) -> Tensor:
     def estimate(numbers: Tensor) -> None:
         draw = partial(_posterior_draws, joint, sigma)
         for rows, draws, log_weights in joint.in_rounds(draw, variables[numbers], rounds):
-            means = (joint.weights_for_means(log_weights)[:, None] @ draws)[:, 0]
+            log_weights = log_weights if schema.discrete else _flattened(log_weights)
+            means = (log_weights.softmax(1)[:, None] @ draws)[:, 0]
             clean[numbers[rows]] = means[:, : values.shape[1]]
 
     side_by_side(estimate, torch.arange(len(values)).split(CHUNK_ROWS))
     return torch.where(noisy, clean, values)
+
+
+def _flattened(log_weights: Tensor) -> Tensor:
+    """Where weights only correct a close proposal, this removes more noise than it adds bias."""
+    return log_weights / (1 + FLATTENING * log_weights.softmax(1).square().sum(1, keepdim=True))
 
 
 def _posterior_draws(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ebm.inference.completion import Joint
 from ebm.parallel import side_by_side
+from ebm.transforms.schema import Schema
 
 CHUNK_ROWS = 384
 
@@ -27,7 +28,7 @@ def impute(joint: Joint, values: Tensor, coverage: float) -> Imputed:
         for rows, draws, log_weights in joint.completions(values[numbers]):
             given = values[numbers[rows]]
             draws, log_weights = joint.honouring_totals(draws, log_weights, given)
-            found = _summaries(joint, draws, log_weights, given, coverage)
+            found = _summaries(schema, draws, log_weights.softmax(1), given, coverage)
             estimates[:, numbers[rows]] = found
 
     # Rows with equally many gaps are completed together.
@@ -36,10 +37,9 @@ def impute(joint: Joint, values: Tensor, coverage: float) -> Imputed:
 
 
 def _summaries(
-    joint: Joint, draws: Tensor, log_weights: Tensor, values: Tensor, coverage: float
+    schema: Schema, draws: Tensor, weights: Tensor, values: Tensor, coverage: float
 ) -> Tensor:
-    schema, summary = joint.schema, values.repeat(3, 1, 1)
-    weights, for_means = log_weights.softmax(1), joint.weights_for_means(log_weights)
+    summary = values.repeat(3, 1, 1)
     for j, column in enumerate(schema.columns):
         if not len(rows := values[:, j].isnan().nonzero()[:, 0]):
             continue
@@ -48,7 +48,7 @@ def _summaries(
             votes = shares.new_zeros(len(cells), len(column.categories))
             centre = votes.scatter_add_(1, cells.long(), shares).argmax(1).double()
         else:
-            centre = (cells * for_means[rows]).sum(1)
+            centre = (cells * shares).sum(1)
         tails = draws.new_tensor([(1 - coverage) / 2, (1 + coverage) / 2]).repeat(len(rows), 1)
         ordered, order = cells.sort(1)
         ends = torch.searchsorted(shares.gather(1, order).cumsum(1), tails)
