@@ -19,7 +19,7 @@ from ebm.transforms.transform import Transform
 # Draws, and the fewest that they may be worth before a row gets more. Discrete cells only weigh
 # the draws, so they can leave very few.
 Rounds = Sequence[tuple[int, float]]
-ROUNDS: Rounds = ((64, 16.0), (256, 0.0))
+ROUNDS: Rounds = ((64, 8.0), (256, 0.0))
 DISCRETE_ROUNDS: Rounds = ((128, 8.0), (1024, 4.0), (8192, 0.0))
 CHUNK_VALUES, CELL_POINTS = 2**22, 8
 NEARNESS = 0.2  # how close a draw must come to an observed total, in its standard deviations
@@ -73,7 +73,7 @@ class Joint:
         """Row numbers with their `draws`. With no generator, each depends on its row alone."""
         rounds = DISCRETE_ROUNDS if self.schema.discrete else ROUNDS
         if generator:  # random draws are worth less than evenly spread ones
-            rounds = [(count, min(3 * fewest, 0.4 * count)) for count, fewest in rounds]
+            rounds = [(count, 3 * fewest) for count, fewest in rounds]
         return self.in_rounds(self.draws, values, rounds, generator)
 
     def in_rounds(
