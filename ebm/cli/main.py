@@ -1,5 +1,7 @@
 """`ebm COMMAND key=value ...`, and the scripts of the same names."""
 
+import atexit
+import gc
 import sys
 
 from ebm.cli import console
@@ -53,6 +55,9 @@ def _dispatch(command: str, arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(f"ebm {command}: {COMMANDS[command]}\n\n{help_text(command)}")
         return
+    # The imports make millions of lasting objects, which the collector would keep walking.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     # Imported here so that --help never waits for Hydra.
     from ebm.cli.arguments import parse
     from ebm.cli.launching import launch

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ebm.evaluation import fidelity, metrics
 from ebm.evaluation.baselines import MOST_ROWS, Baselines
 from ebm.inference.latent import Latent
 from ebm.models.density import Density
-from ebm.parallel import side_by_side
+from ebm.parallel import second_thread
 from ebm.samplers import HMC, MALA, Langevin, effective_sample_size, r_hat, run_chains
 from ebm.samplers.state import Kernel
 from ebm.tensors import generator_for
@@ -49,21 +50,30 @@ def compare(model: Density, splits: Splits, baselines: Baselines, seed: int) -> 
         n: each - model.novelty(test.values)
         for n, each in (rows | baselines.binned_rows(test)).items()
     }
-    found = _likelihoods(model, rows) | _two_samples(splits, test, samples, seed)
-    if isinstance(latent, Latent):
-        found |= _scores(splits, test, log_probs)
+    with second_thread() as aside:
+        two_samples, scores, chains = (
+            aside(partial(_two_samples, splits, test, samples, seed)),
+            {},
+            {},
+        )
+        if isinstance(latent, Latent):
+            scores = _scores(splits, test, log_probs)
+            chains = {"samplers": _samplers(latent, schema.encode(samples["ebm"][:CHAINS]), seed)}
+        found = _likelihoods(model, rows) | two_samples() | scores
     for by_model in found.values():
         for name in baselines.on_axes.keys() - baselines.distinct.keys():
             if (plain := name.removesuffix("_transformed")) in by_model:
                 by_model[name] = by_model[plain]
-    if isinstance(latent, Latent):
-        found["samplers"] = _samplers(latent, schema.encode(samples["ebm"][:CHAINS]), seed)
-    found |= _pairs_and_gaps(model, splits, test, samples, seed) | {
-        "log_z": dataclasses.asdict(log_z),
-        "rows": {"train": len(splits.train), "validation": len(splits.val), "test": len(test)},
-        "incomplete_test_rows": len(splits.test) - len(test),
-        "settings": {"ebm": latent.setting} | baselines.settings,
-    }
+    found |= (
+        chains
+        | _pairs_and_gaps(model, splits, test, samples, seed)
+        | {
+            "log_z": dataclasses.asdict(log_z),
+            "rows": {"train": len(splits.train), "validation": len(splits.val), "test": len(test)},
+            "incomplete_test_rows": len(splits.test) - len(test),
+            "settings": {"ebm": latent.setting} | baselines.settings,
+        }
+    )
     return Comparison(found, log_probs, samples)
 
 
@@ -132,9 +142,8 @@ def _two_samples(
         return torch.cat([whitened(values), values[:, schema.discrete].nan_to_num(-1)], 1)
 
     train, held = placed(splits.train.values[:MOST_ROWS]), whitened(real)
-    mmds = side_by_side(lambda values: metrics.mmd(whitened(values), held), samples.values())
     return {
-        "mmd": dict(zip(samples, mmds, strict=True)),
+        "mmd": {name: metrics.mmd(whitened(values), held) for name, values in samples.items()},
         "classifier_accuracy": {
             name: metrics.classifier_accuracy(seen(values), seen(real), seed)
             for name, values in samples.items()

@@ -31,7 +31,9 @@ def mmd(a: Tensor, b: Tensor) -> float:
 
     def mean_kernel(p: Tensor, q: Tensor) -> float:
         squared = (torch.cdist(p, q) / median).float().square()
-        total = sum(float((squared * -(scale**2) / 2).exp().sum()) for scale in (1, 4, 16)) / 3
+        # The clamp avoids slow denormals.
+        kernels = ((squared * (-(scale**2) / 2)).clamp_(min=-60).exp_() for scale in (1, 4, 16))
+        total = sum(float(each.sum()) for each in kernels) / 3
         return (total - len(p)) / (len(p) * (len(p) - 1)) if p is q else total / squared.numel()
 
     return mean_kernel(a, a) + mean_kernel(b, b) - 2 * mean_kernel(a, b)
