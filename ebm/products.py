@@ -5,8 +5,6 @@ but runs at under half of oneDNN's rate on AMD's, so there large single products
 choice rests on shapes and processor features, never on timing, so that a seed repeats.
 """
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
@@ -27,16 +25,12 @@ def _recording() -> bool:
     return torch.is_grad_enabled() or torch.compiler.is_compiling()
 
 
-def _by_onednn(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
-    """x Wᵀ + plus, with no gradient. It copies an `x` that is not contiguous, but not a Wᵀ."""
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x Wᵀ + b, with no gradient. It copies an `x` that is not contiguous, but not a Wᵀ."""
     # For a slice of a matrix, oneDNN falls back to a loop that is a hundred times slower.
     whole = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
-    operator = torch.ops.mkldnn._linear_pointwise
-    if plus is None or plus.ndim == 1:
-        return cast(Tensor, operator.default(x, whole, plus, "none", [], ""))
-    if plus.shape[1:] == (x.shape[1], weight.shape[0]):
-        return cast(Tensor, operator.binary(x, plus, whole, None, "add"))
-    return _by_onednn(x, whole).add_(plus)
+    found: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, whole, bias, "none", [], "")
+    return found
 
 
 def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
@@ -46,7 +40,8 @@ def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
             recorded: Tensor = _recorded_product(a, b)
             return recorded if plus is None else recorded + plus
     elif _suits_onednn(a, b.shape[2], SMALLEST_PRODUCT):
-        return _by_onednn(a, b[0].T, plus)
+        found = _by_onednn(a, b[0].T)
+        return found if plus is None else found.add_(plus)
     return torch.bmm(a, b) if plus is None else torch.baddbmm(plus, a, b)
 
 

@@ -40,8 +40,8 @@ def _over_directions(x: Tensor | None) -> Tensor:
 
 
 def _mapped(matrix: Tensor, tangents: Tensor, plus: Tensor | None = None) -> Tensor:
-    flat = product(matrix, tangents.flatten(2), None if plus is None else plus.flatten(2))
-    return flat.view(*flat.shape[:2], *tangents.shape[2:])
+    found = product(matrix, tangents.flatten(2)).unflatten(2, tangents.shape[2:])
+    return found if plus is None else found.add_(plus)
 
 
 def _outer_sum(left: Tensor, right: Tensor, plus: Tensor | None) -> Tensor:
@@ -68,7 +68,7 @@ class Tangents:
         for weight, slope in zip(self.hidden, self.slopes[1:], strict=True):
             inner.append(_mapped(weight, outer[-1]))
             outer.append(torch.addcmul(outer[-1], slope, inner[-1]))
-        return inner, outer, _mapped(self.ends.head, outer[-1]).add_(offset)
+        return inner, outer, _mapped(self.ends.head, outer[-1], offset)
 
     def sweep(self) -> tuple[list[Tensor], Tensor]:
         """Σ żₗ² over directions for each layer, and the head's sum for each row."""
