@@ -121,3 +121,16 @@ def test_rows_that_differ_only_in_scale_get_a_close_proposal():
     y, log_det = transform.forward(x[3000:])
     knowing_the_scale = torch.distributions.Normal(0, scales).log_prob(x).sum(1)[3000:]
     assert (knowing_the_scale - mixture.log_prob(y) - log_det).median() < 4
+
+
+def test_bounded_weights_are_trusted_at_a_smaller_effective_size():
+    one = torch.ones(1).double()
+    proposal = HeavyTailed(Mixture(one, 0 * one[None], one[None, None]), 1e-9)
+    share = 0.004  # of the proposal, which is kept as it is; the rest is all but removed
+
+    def energy(x):
+        return proposal(x) + 30.0 * (torch.special.ndtr(x[:, 0]) > share)
+
+    found = by_importance(energy, proposal, generator_for(0), bounded=True)
+    assert found.converged and found.diagnostics["effective_size"] < 4000
+    assert found.value == pytest.approx(math.log(share), abs=3 * found.stderr)

@@ -20,6 +20,7 @@ WANTED_STDERR = 0.005
 # that came to as much as 0.016.
 UNSEEN_MASS, MOST_UNREACHED = 0.006, 0.1
 SMALLEST_EFFECTIVE_SIZE = 4000  # a standard error of 0.016
+SMALLEST_IF_BOUNDED = 400  # one of 0.05, which can then be trusted, as annealing's cannot
 
 
 def log_mean_weight(log_weights: Tensor) -> tuple[float, float]:
@@ -87,7 +88,7 @@ def by_importance(
     k = 0.0 if bounded else pareto_k(log_weights)
     limit = min(1 - 1 / math.log10(len(log_weights)), 0.7)
     failure = None
-    if not size >= SMALLEST_EFFECTIVE_SIZE:
+    if not size >= (SMALLEST_IF_BOUNDED if bounded else SMALLEST_EFFECTIVE_SIZE):
         failure = f"{len(log_weights)} importance draws were worth only {size:.0f}"
     elif not k < limit:
         failure = f"the importance weights are heavy-tailed (Pareto k = {k:.2f})"
