@@ -175,8 +175,9 @@ class DiscreteNetwork:
     def _ruled_out(self, j: int, bins: Tensor, size: int) -> Tensor | None:
         variable = self.variables[j]
         if variable.penalties is not None:
-            padding = (0, size - variable.penalties.shape[1], 0, 1)
-            return functional.pad(variable.penalties, padding)[bins[:, variable.parent]]
+            parents = bins[:, variable.parent]
+            penalties = variable.penalties[parents] * (parents >= 0)[:, None]
+            return functional.pad(penalties, (0, size - penalties.shape[1]))
         if variable.lookup is None:
             return None
         fixed = functional.pad(variable.lookup, (0, 1), value=-1)[bins[:, variable.parent], None]
