@@ -15,7 +15,7 @@ from ebm.losses.objective import Objective
 from ebm.nets import MLP, Conv
 
 FULL, MIXED = "32-true", "bf16-mixed"
-# Compiling takes about half a minute, and saves two to four milliseconds a step.
+# Compiling takes about 20 seconds, and saves from under one to four milliseconds a step.
 STEPS_THAT_REPAY_COMPILING = 15_000
 
 
