@@ -50,30 +50,24 @@ def compare(model: Density, splits: Splits, baselines: Baselines, seed: int) -> 
         n: each - model.novelty(test.values)
         for n, each in (rows | baselines.binned_rows(test)).items()
     }
+    found, chains = _likelihoods(model, rows), {}
     with second_thread() as aside:
-        two_samples, scores, chains = (
-            aside(partial(_two_samples, splits, test, samples, seed)),
-            {},
-            {},
-        )
+        two_samples = aside(partial(_two_samples, splits, test, samples, seed))
         if isinstance(latent, Latent):
-            scores = _scores(splits, test, log_probs)
-            chains = {"samplers": _samplers(latent, schema.encode(samples["ebm"][:CHAINS]), seed)}
-        found = _likelihoods(model, rows) | two_samples() | scores
+            found |= _scores(splits, test, log_probs)
+            chains["samplers"] = _samplers(latent, schema.encode(samples["ebm"][:CHAINS]), seed)
+        found |= two_samples()
     for by_model in found.values():
         for name in baselines.on_axes.keys() - baselines.distinct.keys():
             if (plain := name.removesuffix("_transformed")) in by_model:
                 by_model[name] = by_model[plain]
-    found |= (
-        chains
-        | _pairs_and_gaps(model, splits, test, samples, seed)
-        | {
-            "log_z": dataclasses.asdict(log_z),
-            "rows": {"train": len(splits.train), "validation": len(splits.val), "test": len(test)},
-            "incomplete_test_rows": len(splits.test) - len(test),
-            "settings": {"ebm": latent.setting} | baselines.settings,
-        }
-    )
+    found |= chains | _pairs_and_gaps(model, splits, test, samples, seed)
+    found |= {
+        "log_z": dataclasses.asdict(log_z),
+        "rows": {"train": len(splits.train), "validation": len(splits.val), "test": len(test)},
+        "incomplete_test_rows": len(splits.test) - len(test),
+        "settings": {"ebm": latent.setting} | baselines.settings,
+    }
     return Comparison(found, log_probs, samples)
 
 
