@@ -18,6 +18,7 @@ from ebm.errors import EBMError
 
 Moved = TypeVar("Moved")
 _GLOBAL_STREAM = threading.RLock()
+UNDERFLOW = -60.0  # the float32 exponential of much less is a denormal, and slow
 
 
 def as_rows(x: Any, columns: int | None = None, shape: Sequence[int] = ()) -> Tensor:
@@ -104,7 +105,7 @@ def uniform_like(x: Tensor, generator: torch.Generator) -> Tensor:
     return torch.rand(x.shape, generator=generator, device=generator.device, dtype=x.dtype).to(x)
 
 
-def log_sum(terms: Tensor, negligible: float = 60.0) -> Tensor:
+def log_sum(terms: Tensor, negligible: float = -UNDERFLOW) -> Tensor:
     """`logsumexp` over the last axis, without the slow denormal numbers that tiny terms give."""
     peak = terms.detach().amax(-1, keepdim=True)
     return (terms - peak).clamp_(min=-negligible).exp_().sum(-1).log() + peak.squeeze(-1)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ebm.baselines.kernels import LOG_KERNELS, RadialLaw
 from ebm.distributions.tuning import finite_rows, tuning_split
 from ebm.errors import EBMError
-from ebm.tensors import generator_for, in_chunks, normal_like
+from ebm.tensors import UNDERFLOW, generator_for, in_chunks, normal_like
 
 CHUNK_PAIRS = 2**19
 TUNING_ROWS = 2000
@@ -74,8 +74,10 @@ class KDE:
             squared = torch.cat([chunk, norms, torch.ones_like(norms)], 1) @ right
             log_kernel = LOG_KERNELS[self.kernel](squared.clamp_(min=0))
             peak = log_kernel.amax(1, keepdim=True)
-            # After the shift float32 is exact enough, and the clamp avoids slow denormals.
-            shares = log_kernel.sub_(peak.nan_to_num(neginf=0)).float().clamp_(min=-60).softmax(1)
+            # After the shift float32 is exact enough.
+            shares = (
+                log_kernel.sub_(peak.nan_to_num(neginf=0)).float().clamp_(min=UNDERFLOW).softmax(1)
+            )
             return peak[:, 0] - shares.amax(1).log()
 
         sums = in_chunks(log_sum, (x - centre) / bandwidth, CHUNK_PAIRS // len(rows))

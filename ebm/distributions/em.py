@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ebm.distributions.mixture import Mixture
+from ebm.tensors import UNDERFLOW
 
 CHUNK_ROWS, CHUNK_VALUES, CACHED_VALUES = 2048, 2**23, 2**26
 
@@ -72,8 +73,8 @@ def em_step(
     for features, weights in statistics.chunks():
         joint = coefficients @ features
         peak = joint.amax(0)
-        # After the shift float32 is exact enough, and the clamp avoids slow denormals.
-        shares = joint.sub_(peak).float().clamp_(min=-60).exp_()
+        # After the shift float32 is exact enough.
+        shares = joint.sub_(peak).float().clamp_(min=UNDERFLOW).exp_()
         totals = shares.sum(0).double()
         total += float((peak + totals.log()) @ weights)
         sums.addmm_(joint.copy_(shares).mul_(weights / totals), features.T)

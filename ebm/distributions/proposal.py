@@ -12,11 +12,10 @@ from ebm.derivatives import Derivatives, EnergyFunction
 from ebm.derivatives import energy as value_of
 from ebm.distributions.mixture import Mixture
 from ebm.operations import Sum
-from ebm.tensors import in_chunks, log_sum, uniform_like
+from ebm.tensors import UNDERFLOW, in_chunks, log_sum, uniform_like
 
 HEAVY_SHARE, FREEDOM = 0.3, 4
 WEIGHED_ROWS = 2048
-UNDERFLOW = -60.0  # the exponential of much less is a denormal, and slow
 
 
 class Proposal(Protocol):

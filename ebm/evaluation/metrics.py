@@ -8,7 +8,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.model_selection import cross_val_score
 from torch import Tensor
 
-from ebm.tensors import in_chunks
+from ebm.tensors import UNDERFLOW, in_chunks
 
 
 def standard_error(values: Tensor) -> float:
@@ -31,8 +31,9 @@ def mmd(a: Tensor, b: Tensor) -> float:
 
     def mean_kernel(p: Tensor, q: Tensor) -> float:
         squared = (torch.cdist(p, q) / median).float().square()
-        # The clamp avoids slow denormals.
-        kernels = ((squared * (-(scale**2) / 2)).clamp_(min=-60).exp_() for scale in (1, 4, 16))
+        kernels = (
+            (squared * (-(scale**2) / 2)).clamp_(min=UNDERFLOW).exp_() for scale in (1, 4, 16)
+        )
         total = sum(float(each.sum()) for each in kernels) / 3
         return (total - len(p)) / (len(p) * (len(p) - 1)) if p is q else total / squared.numel()
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ebm.distributions.mixture import Mixture
-from ebm.tensors import normal_like, uniform_like
+from ebm.tensors import UNDERFLOW, normal_like, uniform_like
 
 CHUNK_VALUES = 2**19
 
@@ -43,7 +43,7 @@ class Noise(NamedTuple):
     def components(self, log_mass: Tensor) -> Tensor:
         """A component for each draw, from unnormalised log probabilities (rows, components)."""
         uniform = self.uniform.expand(len(log_mass), -1).contiguous()
-        shares = (log_mass - log_mass.amax(1, keepdim=True)).clamp_(min=-60).softmax(1)
+        shares = (log_mass - log_mass.amax(1, keepdim=True)).clamp_(min=UNDERFLOW).softmax(1)
         return torch.searchsorted(shares.cumsum(1), uniform).clamp(max=log_mass.shape[1] - 1)
 
 

@@ -96,6 +96,10 @@ class Latent(_Axes):
         return over_columns(self.mixture, self.transform)
 
     @cached_property
+    def _spreads(self) -> Tensor:
+        return self.column_mixture.moments()[1].diagonal().sqrt()
+
+    @cached_property
     def precise(self) -> "Latent":
         return replace(self, network=self.network.precise())
 
@@ -124,15 +128,13 @@ class Latent(_Axes):
         """Heavy tails insure the likelihood, but undoing a warp makes them astronomical."""
         if not self.transform.warp:
             return x
-        spreads = self.column_mixture.moments()[1].diagonal().sqrt()
         expected = self.transform.columnwise(self.filled_centrally(given))[0].abs()
-        limits = torch.maximum(FARTHEST_WARPED * spreads, expected + 2 * spreads)
+        limits = torch.maximum(FARTHEST_WARPED * self._spreads, expected + 2 * self._spreads)
         return x[(self.transform.columnwise(x)[0].abs() <= limits).all(1)]
 
     def far_cells(self, x: Tensor) -> Tensor:
         """Those far beyond the training rows of their column."""
-        spreads = self.column_mixture.moments()[1].diagonal().sqrt()
-        return self.transform.columnwise(x)[0].abs() > FAR_CONDITION * spreads
+        return self.transform.columnwise(x)[0].abs() > FAR_CONDITION * self._spreads
 
     def log_weights(self, w: Tensor) -> Tensor:
         """log(exp(−E) / column_mixture), at draws of the latter."""

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ebm.nets.tangents import Ends, Tangents
+from ebm.nets.tangents import Ends, Tangents, mapped, outer_sum
 from ebm.products import product, transposed
 from ebm.tensors import is_transformed
 
@@ -94,7 +94,7 @@ class Sweeps:
             start, head, offset = ends
             flat: Tensor | float = (1 + EPSILON) * d
         else:
-            start = product(weights[0][..., :d], v.flatten(2)).unflatten(2, v.shape[2:])
+            start = mapped(weights[0][..., :d], v)
             head, offset, flat = weights[-1][:, :d], v, EPSILON * (v * v).sum((1, 2))
         self.tangents = Tangents(Ends(start, head, offset, v is None), weights[1:-1], self.slopes)
         self.squares, through_head = self.tangents.sweep()
@@ -185,8 +185,7 @@ class Sweeps:
             each.addcmul_(on_slope, bend)
         if found.gram:
             return [found.start, found.head, found.offset]
-        v = self.tangents.ends.offset
-        on_weights[0][..., : self.dim].add_(product(found.start.flatten(2), v.flatten(2).mT))
+        on_weights[0][..., : self.dim].add_(outer_sum(found.start, self.tangents.ends.offset))
         on_weights[-1][:, : self.dim].add_(found.head)
         return []
 

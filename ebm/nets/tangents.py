@@ -3,6 +3,7 @@
 Tangents are (members, units, directions, rows), and everything else (members, units, rows).
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -39,12 +40,12 @@ def _over_directions(x: Tensor | None) -> Tensor:
     return x.squeeze(2) if x.shape[2] == 1 else x.sum(2)
 
 
-def _mapped(matrix: Tensor, tangents: Tensor, plus: Tensor | None = None) -> Tensor:
+def mapped(matrix: Tensor, tangents: Tensor, plus: Tensor | None = None) -> Tensor:
     found = product(matrix, tangents.flatten(2)).unflatten(2, tangents.shape[2:])
     return found if plus is None else found.add_(plus)
 
 
-def _outer_sum(left: Tensor, right: Tensor, plus: Tensor | None) -> Tensor:
+def outer_sum(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
     """Σ left ⊗ right over directions and rows: a share of a weight's gradient."""
     return product(left.flatten(2), right.flatten(2).mT, plus)
 
@@ -57,7 +58,7 @@ class Tangents:
         most = max(1, (CHUNK_VALUES if cached else MOST_KEPT_VALUES) // values)
         self.chunks = [(ends.start, ends.offset)]
         if count > most:
-            parts = -(-count // most)
+            parts = math.ceil(count / most)
             self.chunks = [*zip(*(end.chunk(parts, 2) for end in self.chunks[0]), strict=True)]
         self.keeps = len(self.chunks) == 1 or 2 * len(slopes) * count * values <= MOST_KEPT_VALUES
         self.kept: list[tuple[list[Tensor], list[Tensor], Tensor]] = []
@@ -66,9 +67,9 @@ class Tangents:
         """Each layer's żₗ and ȧₗ, and offset + head ȧ."""
         inner, outer = [start], [self.slopes[0] * start]
         for weight, slope in zip(self.hidden, self.slopes[1:], strict=True):
-            inner.append(_mapped(weight, outer[-1]))
+            inner.append(mapped(weight, outer[-1]))
             outer.append(torch.addcmul(outer[-1], slope, inner[-1]))
-        return inner, outer, _mapped(self.ends.head, outer[-1], offset)
+        return inner, outer, mapped(self.ends.head, outer[-1], offset)
 
     def sweep(self) -> tuple[list[Tensor], Tensor]:
         """Σ żₗ² over directions for each layer, and the head's sum for each row."""
@@ -103,21 +104,21 @@ class Tangents:
             on_outer = twice * end
             if ends.gram:
                 scaled = twice * outer[-1]
-                on_head = _outer_sum(scaled, outer[-1], on_head)
+                on_head = outer_sum(scaled, outer[-1], on_head)
                 on_offsets.append(scaled.sum(3, keepdim=True))
             else:
-                on_head = _outer_sum(on_outer, outer[-1], on_head)
-                on_outer = _mapped(ends.head.mT, on_outer)
+                on_head = outer_sum(on_outer, outer[-1], on_head)
+                on_outer = mapped(ends.head.mT, on_outer)
             for layer in reversed(range(len(inner))):
                 on_slopes[layer] = _add_products(on_slopes[layer], on_outer, inner[layer])
                 slope = self.slopes[layer]
                 on_inner = on_outer * slope if layer else on_outer.mul_(slope)
                 on_inner.addcmul_(weighted[layer], inner[layer])
                 if layer:
-                    on_hidden[layer - 1] = _outer_sum(
+                    on_hidden[layer - 1] = outer_sum(
                         on_inner, outer[layer - 1], on_hidden[layer - 1]
                     )
-                    on_outer = _mapped(transposed[layer - 1], on_inner, on_outer)
+                    on_outer = mapped(transposed[layer - 1], on_inner, on_outer)
             on_starts.append(on_inner.sum_to_size(inner[0].shape))
         assert on_head is not None
         on_start = on_starts[0] if len(on_starts) == 1 else torch.cat(on_starts, 2)
